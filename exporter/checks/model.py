@@ -1,0 +1,48 @@
+"""What a check is, and what it says."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from exporter.config import Config
+from exporter.readings import Snapshot
+
+Status = Literal["ok", "warn", "error", "unknown"]
+STATUS_CODES: dict[Status, int] = {"ok": 0, "warn": 1, "error": 2, "unknown": 3}
+WORST_FIRST: tuple[Status, ...] = ("error", "warn", "unknown", "ok")
+
+
+class Opinion(NamedTuple):
+    status: Status
+    message: str
+    suggestion: str = ""
+    target: str = ""
+
+
+class Check(NamedTuple):
+    name: str
+    description: str
+    judge: Callable[[Snapshot, Config], Iterable[Opinion]]
+
+
+class Result(Struct, frozen=True):
+    name: str
+    target: str
+    status: Status
+    message: str
+    suggestion: str = ""
+    action: str = "none"
+
+
+def check(name: str) -> Callable[[Callable[[Snapshot, Config], Iterable[Opinion]]], Check]:
+    """Declares a check. The function's docstring is its entry in the docs."""
+    return lambda judge: Check(name, " ".join((judge.__doc__ or "").split()), judge)
+
+
+def overall(results: Iterable[Result]) -> Status:
+    return min((result.status for result in results), key=WORST_FIRST.index, default="unknown")
+
+
+def worst_first(results: Iterable[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: WORST_FIRST.index(result.status))

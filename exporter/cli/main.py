@@ -1,0 +1,93 @@
+"""Parses the command line. A command's module is imported only when it runs, to keep the short ones quick."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, get_args
+
+from exporter import __version__
+from exporter.config import ConfigError
+from exporter.config.schema import DEFAULT_PORT, LogFormat, LogLevel
+
+USAGE_MISTAKE = 2
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(self.get_default("mistake_code") or USAGE_MISTAKE, f"{self.prog}: {message} (see --help)\n")
+
+
+def main() -> int:
+    arguments = sys.argv[1:]
+    if not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "--version")):
+        arguments.insert(0, "serve")
+    options, unknown = make_parser().parse_known_args(arguments)
+    if unknown:
+        options.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    command = importlib.import_module(f"exporter.cli.{options.command.replace('-', '_')}")
+    try:
+        code: int = command.run(options)
+        sys.stdout.flush()
+    except ConfigError as error:
+        print(f"gpunode-exporter: {error}", file=sys.stderr)
+        return int(options.mistake_code)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return code
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="gpunode-exporter",
+        description="Prometheus exporter for AMD and NVIDIA GPU nodes. With no command, it runs serve.",
+        epilog="Each command has its own --help.",
+    )
+    parser.add_argument("--version", action="version", version=f"gpunode-exporter {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, help: str, *groups: Callable[[Parser], None], mistake_code: int = USAGE_MISTAKE) -> Parser:
+        subparser = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        subparser.set_defaults(mistake_code=mistake_code, parser=subparser)
+        for add_flags in groups:
+            add_flags(subparser)
+        return subparser
+
+    serve = command("serve", "serve /metrics (the default)", _reading_flags, _log_flags)
+    serve.add_argument(
+        "--web.listen-address",
+        dest="web.listen_address",
+        action="append",
+        metavar="ADDRESS",
+        help=f"where to listen; can be repeated (default :{DEFAULT_PORT})",
+    )
+    metrics = command("metrics", "print one reading", _reading_flags, _log_flags)
+    metrics.add_argument("--output", type=Path, metavar="FILE", help="replace this file atomically instead of printing")
+    check_config = command("check-config", "validate a config file, and print the settings in effect")
+    check_config.add_argument("config_file", type=Path, metavar="FILE")
+    return parser
+
+
+# A `dest` with a dot names the config key that the flag overrides.
+def _reading_flags(parser: Parser) -> None:
+    parser.add_argument("--config.file", dest="config_file", type=Path, metavar="FILE", help="YAML config (optional)")
+    for name, default in (("sysfs", "/sys"), ("procfs", "/proc")):
+        parser.add_argument(
+            f"--path.{name}",
+            dest=f"sampling.{name}",
+            type=os.path.abspath,
+            metavar="DIR",
+            help=f"where {name} is mounted (default {default})",
+        )
+    parser.add_argument("--demo", action="store_true", help="simulate a node; serve then listens on loopback")
+
+
+def _log_flags(parser: Parser) -> None:
+    parser.add_argument("--log.level", choices=get_args(LogLevel), help="(default info)")
+    parser.add_argument("--log.format", choices=get_args(LogFormat), help="(default console)")

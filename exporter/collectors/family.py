@@ -1,0 +1,105 @@
+"""How a metric family is declared."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
+
+from exporter.checks.report import Report
+from exporter.readings import Gpu, Link, Partition
+
+PREFIX = "gpunode_"
+Value = float | None
+Row = tuple[tuple[str, ...], Value]
+# A single value, or values by a label, or by a tuple of labels.
+Values = Value | Mapping[Any, Value]
+
+
+class Family(NamedTuple):
+    """A row whose value is None gives no series. A name that ends in `_total` makes a counter."""
+
+    short_name: str
+    help: str
+    labels: tuple[str, ...]
+    rows: Callable[[Report], Iterable[Row]]
+
+    @property
+    def name(self) -> str:
+        return PREFIX + self.short_name
+
+    @property
+    def type(self) -> str:
+        return "counter" if self.short_name.endswith("_total") else "gauge"
+
+
+class Subject(Collector):
+    """The families of one subject. A subclass's docstring introduces them in the docs."""
+
+    title: ClassVar[str]
+    families: ClassVar[Sequence[Family]]
+
+    def __init__(self, report: Report, disabled: frozenset[str] = frozenset()) -> None:
+        self._report = report
+        self._disabled = disabled
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self.families:
+            if family.name not in self._disabled and (metric := to_metric(family, self._report)).samples:
+                yield metric
+
+
+def to_metric(family: Family, report: Report) -> Metric:
+    metric = Metric(family.name.removesuffix("_total"), family.help, family.type)
+    # A repeated series would make Prometheus reject samples, so the rows pass through a dict.
+    metric.samples = [
+        Sample(family.name, dict(zip(family.labels, labels, strict=True)), value)
+        for labels, value in dict(family.rows(report)).items()
+        if value is not None
+    ]
+    return metric
+
+
+def per_node(name: str, help: str, read: Callable[[Report], Values], by: tuple[str, ...] = ()) -> Family:
+    return Family(name, help, by, lambda report: _rows((), read(report)))
+
+
+def per_gpu(name: str, help: str, read: Callable[[Gpu], Values], by: tuple[str, ...] = ()) -> Family:
+    def rows(report: Report) -> Iterator[Row]:
+        for address, gpu in _readings(report):
+            yield from _rows((address,), read(gpu))
+
+    return Family(name, help, ("gpu", *by), rows)
+
+
+def per_link(name: str, help: str, read: Callable[[Link], Values], by: tuple[str, ...] = ()) -> Family:
+    def rows(report: Report) -> Iterator[Row]:
+        for address, gpu in _readings(report):
+            for link in gpu.links:
+                yield from _rows((address, link.protocol, str(link.port)), read(link))
+
+    return Family(name, help, ("gpu", "protocol", "port", *by), rows)
+
+
+def per_partition(name: str, help: str, read: Callable[[Partition], Values], by: tuple[str, ...] = ()) -> Family:
+    def rows(report: Report) -> Iterator[Row]:
+        for address, gpu in _readings(report):
+            for partition in gpu.partitions:
+                yield from _rows((address, str(partition.id)), read(partition))
+
+    return Family(name, help, ("gpu", "partition", *by), rows)
+
+
+def one_of(states: Iterable[str], current: str | None) -> dict[str, bool]:
+    return {} if current is None else {state: state == current for state in states}
+
+
+def _readings(report: Report) -> Iterator[tuple[str, Gpu]]:
+    return ((gpu.address, gpu.reading) for gpu in report.snapshot.gpus if gpu.reading)
+
+
+def _rows(labels: tuple[str, ...], values: Values) -> Iterable[Row]:
+    if isinstance(values, Mapping):
+        return ((labels + (key if isinstance(key, tuple) else (key,)), value) for key, value in values.items())
+    return ((labels, values),)

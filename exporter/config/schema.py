@@ -1,0 +1,100 @@
+"""Every config key, with its type, default and description. docs/configuration.md is generated from this file."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+
+class ConfigError(Exception):
+    """A mistake in the config file or the flags, worded for the person who made it."""
+
+
+def about(description: str) -> Meta:
+    return Meta(description=description)
+
+
+def written_as(form: str) -> Meta:
+    """Names the parser in `config.forms` that reads a value."""
+    return Meta(extra={"form": form})
+
+
+Duration = Annotated[float, written_as("duration")]
+PositiveDuration = Annotated[float, written_as("duration above zero")]
+ListenAddress = Annotated[str, written_as("address")]
+PciAddress = Annotated[str, written_as("PCI address")]
+AbsolutePath = Annotated[str, written_as("absolute path")]
+FamilyPattern = Annotated[str, written_as("metric name")]
+
+DEFAULT_PORT = 19835
+LogLevel = Literal["debug", "info", "warn", "error"]
+LogFormat = Literal["console", "json"]
+
+
+class Section(Struct, frozen=True):
+    pass
+
+
+class Web(Section, frozen=True):
+    listen_address: Annotated[
+        tuple[ListenAddress, ...],
+        about("Where to serve: `:port`, `host:port` or `[ipv6]:port`. A change needs a restart."),
+    ] = (f":{DEFAULT_PORT}",)
+    disabled_families: Annotated[
+        tuple[FamilyPattern, ...],
+        about("Metric families to leave off the page. `*` matches any text, as in `gpunode_link_*`."),
+    ] = ()
+
+    def __post_init__(self) -> None:
+        if not self.listen_address:
+            raise ValueError("listen_address must name at least one address")
+
+
+class Log(Section, frozen=True):
+    level: Annotated[LogLevel, about("`debug` also lets through what vendor libraries print to stderr.")] = "info"
+    format: Annotated[LogFormat, about("`json` writes one object a line. Logs go to stderr.")] = "console"
+
+
+class Sampling(Section, frozen=True):
+    deadline: Annotated[PositiveDuration, about("How long each GPU has to answer. GPUs are read side by side.")] = 2.0
+    share_window: Annotated[Duration, about("Requests this soon after a reading began share it.")] = 1.0
+    idle_interval: Annotated[PositiveDuration, about("How often the GPUs are read when nobody scrapes.")] = 15.0
+    startup_deadline: Annotated[
+        PositiveDuration, about("How long one-off commands and `/-/ready` wait for a vendor library to start.")
+    ] = 5.0
+    terminate_after: Annotated[PositiveDuration, about("How long a worker may be stuck before it gets SIGTERM.")] = 60.0
+    kill_after: Annotated[PositiveDuration, about("How long after SIGTERM a worker gets SIGKILL.")] = 30.0
+    max_backoff: Annotated[Duration, about("The longest wait before a failed worker is started again.")] = 60.0
+    ignore_gpus: Annotated[
+        tuple[PciAddress, ...], about("GPUs that are neither read nor expected, such as a display card.")
+    ] = ()
+    sysfs: Annotated[AbsolutePath, about("Where sysfs is mounted.")] = "/sys"
+    procfs: Annotated[AbsolutePath, about("Where the host's procfs is mounted.")] = "/proc"
+
+
+class Amd(Section, frozen=True):
+    enabled: Annotated[bool, about("Whether AMD GPUs are read and expected.")] = True
+    backend: Annotated[
+        Literal["auto", "amdsmi", "sysfs"],
+        about("`auto` asks AMD SMI, and sysfs for each GPU that it fails on. The other two use one source alone."),
+    ] = "auto"
+    rocm_path: Annotated[
+        AbsolutePath | None,
+        about("The folder that holds `lib/libamd_smi.so` and `share/amd_smi`. Unset, the usual places are searched."),
+    ] = None
+    slot_order: Annotated[
+        Literal["auto", "port", "firmware"],
+        about("The order of XGMI slots in the driver's table. `auto` names peers only where the order is certain."),
+    ] = "auto"
+
+
+class Nvidia(Section, frozen=True):
+    enabled: Annotated[bool, about("Whether NVIDIA GPUs are read and expected.")] = True
+    gpm: Annotated[bool, about("Whether SM, tensor, DRAM and PCIe activity are read, on Hopper and later.")] = True
+
+
+class Config(Section, frozen=True):
+    web: Web = field(default_factory=Web)
+    log: Log = field(default_factory=Log)
+    sampling: Sampling = field(default_factory=Sampling)
+    amd: Amd = field(default_factory=Amd)
+    nvidia: Nvidia = field(default_factory=Nvidia)

@@ -1,0 +1,208 @@
+"""What the sources read, as frozen records.
+
+A field's name carries its unit. Unknown is None, or a missing key. A field whose name ends in `_total` is a counter,
+and `sampling.continuity` keeps it from falling on a glitch.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Vendor = Literal["amd", "nvidia"]
+Reason = Literal[
+    "unsupported",
+    "no_permission",
+    "garbage",
+    "error",
+    "unknown_table",
+    "asleep",
+    "lost",
+    "not_found",
+    "reset_required",
+    "no_library",
+    "no_driver",
+    "version_mismatch",
+    "timeout",
+    "crashed",
+]
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Failure(Record, frozen=True):
+    reason: Reason
+    detail: str = ""
+    stuck_call: str = ""
+    stuck_seconds: float | None = None
+
+
+class Driver(Record, frozen=True):
+    """The software that a source reads through."""
+
+    driver_version: str = ""
+    cuda_version: str = ""
+    library_version: str = ""
+    library_path: str = ""
+    binding_version: str = ""
+    binding_path: str = ""
+
+
+class Identity(Record, frozen=True):
+    index: int | None = None
+    model: str = ""
+    uuid: str = ""
+    serial: str = ""
+    architecture: str = ""
+    driver_version: str = ""
+    compute_capability: tuple[int, int] | None = None
+
+
+class Link(Record, frozen=True):
+    protocol: Literal["xgmi", "nvlink"]
+    port: int
+    peer: str = ""
+    up: bool | None = None
+    capacity_bytes_per_second: float | None = None
+    receive_bytes_total: int | None = None
+    transmit_bytes_total: int | None = None
+    errors_total: dict[str, int] = {}
+
+
+class Partition(Record, frozen=True):
+    """A MIG GPU instance, or an AMD compute partition."""
+
+    id: int
+    profile: str = ""
+    uuid: str = ""
+    memory_total_bytes: int | None = None
+    memory_used_bytes: int | None = None
+
+
+class Memory(Record, frozen=True):
+    total_bytes: int
+    free_bytes: int
+    used_bytes: int | None = None
+    reserved_bytes: int | None = None
+
+
+class Gpu(Record, frozen=True):
+    """One reading of one physical GPU."""
+
+    identity: Identity
+    gaps: dict[str, Failure] = {}
+    suspended: bool | None = None
+
+    memory: Memory | None = None
+    partitions: tuple[Partition, ...] = ()
+    utilization_ratio: dict[str, float] = {}
+    activity_ratio: dict[str, float] = {}
+
+    temperature_celsius: dict[str, float] = {}
+    temperature_limit_celsius: dict[tuple[str, str], float] = {}
+    temperature_margin_celsius: float | None = None
+    temperature_margin_limit_celsius: dict[str, float] = {}
+    fan_speed_ratio: float | None = None
+
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    energy_joules_total: float | None = None
+
+    clock_hertz: dict[str, float] = {}
+    clock_max_hertz: dict[str, float] = {}
+    throttle_active: dict[str, bool] = {}
+    throttle_seconds_total: dict[str, float] = {}
+    throttle_ticks_total: dict[str, int] = {}
+    firmware_ticks_total: int | None = None
+
+    ecc_enabled: dict[str, bool] = {}
+    ecc_errors_total: dict[tuple[str, str], int] = {}
+    ecc_lifetime_errors_total: dict[tuple[str, str], int] = {}
+    remapped_rows: dict[str, int] = {}
+    row_remap_failed: bool | None = None
+    bad_pages: dict[str, int] = {}
+    repair_pending: dict[str, bool] = {}
+    recovery_action: str | None = None
+
+    pcie_generation: int | None = None
+    pcie_width_lanes: int | None = None
+    pcie_max_generation: int | None = None
+    pcie_max_width_lanes: int | None = None
+    pcie_errors_total: dict[str, int] = {}
+    pcie_receive_bytes_per_second: float | None = None
+    pcie_transmit_bytes_per_second: float | None = None
+
+    links: tuple[Link, ...] = ()
+    fabric_state: str | None = None
+    fabric_health: str | None = None
+
+
+RECOVERY_ACTIONS = (
+    "none",
+    "reset_gpu",
+    "reboot_node",
+    "drain_p2p",
+    "drain_and_reset",
+    "recover_imex_domain",
+    "reset_bus",
+    "reboot_system",
+    "other",
+)
+FABRIC_STATES = ("not_started", "in_progress", "completed", "failed")
+FABRIC_HEALTH = ("healthy", "unhealthy", "limited")
+
+
+class BusDevice(Record, frozen=True):
+    vendor: Vendor
+    kernel_driver: str
+
+    @property
+    def passed_through(self) -> bool:
+        """Whether it is set aside for a virtual machine, and so is not this host's to read."""
+        return "vfio" in self.kernel_driver or self.kernel_driver in ("pci-stub", "pciback", "gim")
+
+
+class GpuStatus(Record, frozen=True):
+    """A GPU that should be there, with this reading of it or the reason why there is none."""
+
+    address: str
+    vendor: Vendor
+    identity: Identity
+    source: str = ""
+    reading: Gpu | None = None
+    failure: Failure | None = None
+
+
+class SourceStatus(Record, frozen=True):
+    """How a source did, as a whole (no target) or for one target."""
+
+    source: str
+    target: str = ""
+    failure: Failure | None = None
+    duration_seconds: float | None = None
+    driver: Driver | None = None
+    needed: bool = True
+
+
+class ProcessUsage(Record, frozen=True):
+    """The exporter and its workers together."""
+
+    start_time_seconds: float
+    cpu_seconds: float
+    resident_bytes: int
+    open_fds: int
+    threads: int
+    processes: int
+
+
+class Snapshot(Record, frozen=True):
+    taken_at_seconds: float
+    gpus: tuple[GpuStatus, ...] = ()
+    bus: dict[str, BusDevice] | None = None
+    sources: tuple[SourceStatus, ...] = ()
+    source_errors: dict[tuple[str, str, str], int] = {}
+    usage: ProcessUsage | None = None
+    simulated: bool = False
+    partial: bool = False
+    reload_error: str = ""

@@ -1,0 +1,1 @@
+"""Runs the sources in supervised workers, under deadlines, and gives a Snapshot."""

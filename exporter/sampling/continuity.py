@@ -1,0 +1,89 @@
+"""What takes two readings to know. It lives in the server, so it outlasts a worker and a change of back end."""
+
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from exporter.readings import Failure, Gpu, Link
+
+R = TypeVar("R", Gpu, Link)
+COUNTER_FIELDS = {kind: [name for name in kind.__struct_fields__ if name.endswith("_total")] for kind in (Gpu, Link)}
+# AMD's firmware counts ticks in 32 bits, which at one a millisecond wrap after 50 days.
+WRAPPING_FIELDS = ("firmware_ticks_total", "throttle_ticks_total")
+WRAP = 1 << 32
+LARGEST_STEP_ACROSS_WRAP = 1 << 24
+
+
+class Continuity:
+    """Follows one GPU."""
+
+    def __init__(self) -> None:
+        self._last: dict[Hashable, float] = {}
+        self._wrapped: dict[Hashable, int] = {}
+        self._doubted: set[Hashable] = set()
+        self._was_unreachable = False
+        self._ticks_before: tuple[float, int, dict[str, int]] | None = None
+        self._throttled_seconds: dict[str, float] = {}
+
+    def note_failure(self, failure: Failure) -> None:
+        # A reset or a driver reload shows as a GPU that is briefly out of reach. A slow answer is neither.
+        self._was_unreachable |= failure.reason != "timeout"
+
+    def follow(self, gpu: Gpu, now: float) -> Gpu:
+        doubts_before = self._doubted.copy()
+        gpu = self._steady(gpu, ())
+        gpu = replace(gpu, links=tuple(self._steady(link, (link.port,)) for link in gpu.links))
+        self._was_unreachable = False
+        if self._doubted - doubts_before:
+            doubt = Failure("garbage", "a counter fell, and is left out until the next reading confirms a reset")
+            gpu = replace(gpu, gaps=gpu.gaps | {"counters": doubt})
+        return self._with_throttle_times(gpu, now)
+
+    def _steady(self, record: R, prefix: tuple[int, ...]) -> R:
+        changes: dict[str, Any] = {}
+        for name in COUNTER_FIELDS[type(record)]:
+            value = getattr(record, name)
+            if isinstance(value, dict):
+                checked = {key: self._counter((name, prefix, key), count) for key, count in value.items()}
+                changes[name] = {key: count for key, count in checked.items() if count is not None}
+            elif value is not None:
+                changes[name] = self._counter((name, prefix, None), value)
+        return replace(record, **changes)
+
+    def _counter(self, key: tuple[str, object, object], raw: float) -> float | None:
+        """Prometheus takes any fall for a reset, and then counts the whole of the next value as new."""
+        last = self._last.get(key, 0)
+        if raw < last:
+            if key[0] in WRAPPING_FIELDS and 0 < raw + WRAP - last < LARGEST_STEP_ACROSS_WRAP:
+                self._wrapped[key] = self._wrapped.get(key, 0) + WRAP
+            elif self._was_unreachable or key in self._doubted:
+                self._wrapped.pop(key, None)
+            else:
+                self._doubted.add(key)
+                return None
+        self._doubted.discard(key)
+        self._last[key] = raw
+        return raw + self._wrapped.get(key, 0)
+
+    def _with_throttle_times(self, gpu: Gpu, now: float) -> Gpu:
+        """Gives AMD's residencies in NVIDIA's terms. A tick has no stated length, so only shares of ticks are used."""
+        if gpu.firmware_ticks_total is None:
+            return gpu
+        before, self._ticks_before = self._ticks_before, (now, gpu.firmware_ticks_total, gpu.throttle_ticks_total)
+        if before is None:
+            return gpu
+        then, ticks_then, throttled_then = before
+        elapsed_ticks = gpu.firmware_ticks_total - ticks_then
+        shares = {
+            reason: min((ticks - throttled_then[reason]) / elapsed_ticks, 1)
+            for reason, ticks in gpu.throttle_ticks_total.items()
+            if elapsed_ticks > 0 and ticks >= throttled_then.get(reason, ticks + 1)
+        }
+        for reason, share in shares.items():
+            self._throttled_seconds[reason] = round(self._throttled_seconds.get(reason, 0) + share * (now - then), 6)
+        return replace(
+            gpu,
+            throttle_active={reason: share > 0 for reason, share in shares.items()},
+            throttle_seconds_total=dict(self._throttled_seconds),
+        )

@@ -1,0 +1,63 @@
+"""The GPUs that should be there: those on the bus, those that a library lists, and those seen since the start."""
+
+from dataclasses import dataclass, field
+
+from exporter.config import Config
+from exporter.readings import BusDevice, Failure, Gpu, Identity, Vendor
+from exporter.sampling.continuity import Continuity
+from exporter.sources.base import SourceError
+from exporter.sources.pci import PciBus
+
+
+@dataclass
+class KnownGpu:
+    vendor: Vendor
+    identity: Identity = field(default_factory=Identity)
+    continuity: Continuity = field(default_factory=Continuity)
+
+    def learn(self, gpu: Gpu) -> None:
+        """Keeps what a passing error left blank, so that a GPU's labels hold still."""
+        if "identity" not in gpu.gaps or not self.identity.uuid:
+            self.identity = gpu.identity
+
+
+class Inventory:
+    def __init__(self, config: Config, *, simulated: bool) -> None:
+        self.gpus: dict[str, KnownGpu] = {}
+        self.bus: dict[str, BusDevice] | None = None
+        self.bus_failure: Failure | None = None
+        self._simulated = simulated
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self._config = config
+        self._pci = PciBus(config.sampling.sysfs)
+
+    def refresh(self) -> set[Vendor]:
+        """Scans the bus. Returns the vendors with a GPU that has newly come or found its driver."""
+        before = self.bus
+        try:
+            self.bus, self.bus_failure = None if self._simulated else self._pci.scan(), None
+        except SourceError as error:
+            self.bus, self.bus_failure = None, error.failure
+        bus = self.bus or {}
+        self.gpus = {address: gpu for address, gpu in self.gpus.items() if self._is_wanted(address, gpu.vendor)}
+        self.add({address: device.vendor for address, device in bus.items()})
+        changed = () if before is None else (bus[address] for address in bus if before.get(address) != bus[address])
+        return {device.vendor for device in changed if device.kernel_driver and not device.passed_through}
+
+    def add(self, vendors: dict[str, Vendor]) -> list[str]:
+        """Returns the addresses that are new."""
+        new = [
+            address for address in vendors if address not in self.gpus and self._is_wanted(address, vendors[address])
+        ]
+        self.gpus |= {address: KnownGpu(vendors[address]) for address in new}
+        return new
+
+    def addresses(self, vendor: Vendor | None) -> list[str]:
+        return sorted(address for address, gpu in self.gpus.items() if vendor in (None, gpu.vendor))
+
+    def _is_wanted(self, address: str, vendor: Vendor) -> bool:
+        device = (self.bus or {}).get(address)
+        enabled = self._config.amd.enabled if vendor == "amd" else self._config.nvidia.enabled
+        return enabled and address not in self._config.sampling.ignore_gpus and not (device and device.passed_through)

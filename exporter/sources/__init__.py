@@ -1,0 +1,1 @@
+"""All I/O and every vendor quirk. Whatever can hang or crash runs in a worker process."""

@@ -1,0 +1,169 @@
+"""Builds one card's reading, in the same way whichever back end supplies the values."""
+
+from collections.abc import Callable
+from itertools import product
+
+from exporter.config import Config
+from exporter.readings import Gpu, Memory, Partition
+from exporter.sources import units
+from exporter.sources.amd import identity, xgmi
+from exporter.sources.amd.files import HWMON_LIMITS, PAGE_STATES, CardFiles
+from exporter.sources.amd.table import Table
+from exporter.sources.base import Parts, SourceError, require_signs_of_life
+from exporter.sources.sysfs import link_name, optional_text, read_int, read_text
+
+TEMPERATURES = {"core": "temperature_edge", "hotspot": "temperature_hotspot", "memory": "temperature_mem"}
+ACTIVITIES = {"compute": "average_gfx_activity", "memory": "average_umc_activity"}
+CLOCKS = {"graphics": ("current_gfxclks", "current_gfxclk"), "memory": ("current_uclk",)}
+RESIDENCIES = {
+    "power_cap": "ppt_residency_acc",
+    "prochot": "prochot_residency_acc",
+    "socket_thermal": "socket_thm_residency_acc",
+    "regulator_thermal": "vr_thm_residency_acc",
+    "memory_thermal": "hbm_thm_residency_acc",
+}
+PCIE_ERRORS = {
+    "replay": "pcie_replay_count_acc",
+    "replay_rollover": "pcie_replay_rover_count_acc",
+    "recovery": "pcie_l0_to_recov_count_acc",
+    "nak_sent": "pcie_nak_sent_count_acc",
+    "nak_received": "pcie_nak_rcvd_count_acc",
+}
+PCIE_GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
+NO_TABLE = Table((0, 0), {})
+
+
+def is_asleep(device: str) -> bool:
+    return optional_text(f"{device}/power/runtime_status") in ("suspended", "suspending")
+
+
+def require_driver(device: str) -> None:
+    if not optional_text(f"{device}/vendor"):
+        raise SourceError("lost", "it is no longer on the PCI bus")
+    if (driver := link_name(f"{device}/driver")) != "amdgpu":
+        raise SourceError("not_found", f"it is bound to {driver or 'no driver'}, not to amdgpu")
+
+
+class Card:
+    def __init__(self, config: Config, address: str, values: CardFiles) -> None:
+        self._sysfs = config.sampling.sysfs
+        self._slot_order = config.amd.slot_order
+        self._address = address
+        self._values = values
+        self._device = values.device
+        self._identity = identity.read_identity(self._sysfs, address)
+        self._module_version = identity.module_version(self._sysfs)
+        self._virtual = identity.is_virtual_function(self._device)
+        self._peers: dict[int, str] = {}
+        self._partitions: tuple[Partition, ...] = ()
+
+    def read(self) -> Gpu:
+        require_driver(self._device)
+        if is_asleep(self._device):
+            return Gpu(self._identity, suspended=True)
+        if not self._identity.architecture:
+            # The driver registers a card's compute node a moment after it binds the card.
+            self._identity = identity.read_identity(self._sysfs, self._address)
+        if not (self._peers and all(self._peers.values())):
+            self._peers = xgmi.read_peers(self._device)
+        return require_signs_of_life(self._read_awake())
+
+    def _read_awake(self) -> Gpu:
+        parts, values = Parts(), self._values
+        table = parts.one("table", values.table) or NO_TABLE
+        order = xgmi.slot_order(self._slot_order, table, self._module_version)
+
+        def from_table(*fields: str, otherwise: Callable[[], float] | None = None) -> float:
+            for field in fields:
+                if (value := table.get(field)) is not None:
+                    return value
+            if otherwise is None:
+                raise SourceError("unsupported")
+            return otherwise()
+
+        def temperature(sensor: str) -> float:
+            return units.celsius(from_table(TEMPERATURES[sensor], otherwise=lambda: values.temperature_celsius(sensor)))
+
+        def utilization(engine: str) -> float:
+            return units.ratio(from_table(ACTIVITIES[engine], otherwise=lambda: values.busy_percent(engine)))
+
+        def power() -> float:
+            return units.watts(from_table("current_socket_power", "average_socket_power", otherwise=values.power_watts))
+
+        def pcie_errors(error: str) -> int:
+            # Before table 1.4 there is a file for replays alone.
+            has_file = error == "replay" and table.version == (1, 3)
+            return units.count(from_table(PCIE_ERRORS[error], otherwise=values.pcie_replays if has_file else None))
+
+        temperatures = parts.each("temperature", list(TEMPERATURES), temperature)
+        return Gpu(
+            self._identity,
+            gaps=parts.gaps,
+            suspended=False,
+            memory=parts.one("memory", self._memory),
+            partitions=self._read_partitions(),
+            utilization_ratio=parts.each("utilization", list(ACTIVITIES), utilization),
+            temperature_celsius=temperatures,
+            temperature_limit_celsius=parts.each(
+                "temperature_limit",
+                product(temperatures, HWMON_LIMITS),
+                lambda which: units.celsius(values.temperature_limit_celsius(*which)),
+            ),
+            fan_speed_ratio=parts.one("fan", lambda: units.ratio(values.fan_percent())),
+            power_watts=parts.one("power", power),
+            power_limit_watts=parts.one("power_limit", lambda: units.watts(values.power_limit_watts())),
+            energy_joules_total=parts.one("energy", lambda: self._energy(table)),
+            clock_hertz=parts.each("clock", CLOCKS, lambda fields: units.hertz(from_table(*fields))),
+            throttle_ticks_total=parts.each("throttle", RESIDENCIES, lambda field: units.count(table.number(field))),
+            firmware_ticks_total=parts.one("throttle", lambda: units.count(table.number("accumulation_counter"))),
+            ecc_errors_total=self._ecc_errors(parts),
+            bad_pages=parts.one("bad_pages", self._bad_pages) or {},
+            pcie_generation=parts.one("pcie_link", lambda: _generation(table.number("pcie_link_speed") / 10)),
+            pcie_width_lanes=parts.one("pcie_link", lambda: units.lanes(table.number("pcie_link_width"))),
+            pcie_max_generation=parts.one("pcie_max", self._pcie_max_generation),
+            pcie_max_width_lanes=parts.one("pcie_max", lambda: units.lanes(read_int(f"{self._device}/max_link_width"))),
+            pcie_errors_total=parts.each("pcie_errors", list(PCIE_ERRORS), pcie_errors),
+            links=xgmi.read_links(parts, table, self._peers, order, virtual=self._virtual),
+        )
+
+    def _memory(self) -> Memory:
+        total, used = self._values.vram_bytes()
+        return units.memory(total, total - used, used)
+
+    def _read_partitions(self) -> tuple[Partition, ...]:
+        mode = identity.partition_mode(self._device)
+        if not self._partitions or self._partitions[0].profile != mode:
+            self._partitions = identity.read_partitions(self._sysfs, self._address, mode)
+        return self._partitions
+
+    def _energy(self, table: Table) -> float:
+        # In table 1.3 only Instinct cards count in the documented unit, and the second die of an MI250 reads 0.
+        documented = table.version >= (1, 4) or self._identity.architecture.startswith("gfx9")
+        if not (documented and table.get("energy_accumulator")):
+            raise SourceError("unsupported")
+        return units.count(table.number("energy_accumulator")) / 2**16
+
+    def _ecc_errors(self, parts: Parts) -> dict[tuple[str, str], int]:
+        files = self._values.ecc_files()
+
+        def counts(block: str) -> dict[str, int]:
+            if block not in files:
+                raise SourceError("unsupported")
+            return {severity: units.count(n) for severity, n in self._values.ecc_counts(block, files[block]).items()}
+
+        blocks = parts.each("ecc", list(files) or ["umc"], counts)
+        return {(block, severity): n for block, severities in blocks.items() for severity, n in severities.items()}
+
+    def _bad_pages(self) -> dict[str, int]:
+        pages = self._values.bad_pages()
+        return {state: pages[state] for state in PAGE_STATES.values()}
+
+    def _pcie_max_generation(self) -> int:
+        speed = read_text(f"{self._device}/max_link_speed").partition(" ")[0]
+        return _generation(float(speed) if speed.replace(".", "", 1).isdecimal() else 0)
+
+
+def _generation(gigatransfers_per_second: float) -> int:
+    if gigatransfers_per_second not in PCIE_GENERATIONS:
+        raise SourceError("unsupported")
+    return PCIE_GENERATIONS[gigatransfers_per_second]

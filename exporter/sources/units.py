@@ -1,0 +1,66 @@
+"""Converts to base units, and refuses what no GPU could report: placeholders, NaN and junk."""
+
+from typing import TypeVar
+
+from exporter.readings import Memory
+from exporter.sources.base import SourceError
+
+N = TypeVar("N", int, float)
+LARGEST_COUNT = 1 << 62
+
+
+def within(value: N, lowest: float, highest: float) -> N:
+    if not lowest <= value <= highest:
+        raise SourceError("garbage", f"the driver gave {value}, outside {lowest} to {highest}")
+    return value
+
+
+def count(value: float) -> int:
+    # A 32-bit placeholder is sometimes widened to 64 bits without being recognised.
+    if value == 0xFFFFFFFF:
+        raise SourceError("unsupported")
+    return int(within(value, 0, LARGEST_COUNT))
+
+
+def flag(value: float) -> bool:
+    return bool(within(value, 0, 1))
+
+
+def celsius(degrees: float) -> float:
+    # Absent sensors read 0 on both vendors.
+    if degrees == 0:
+        raise SourceError("unsupported")
+    return within(degrees, -60, 200)
+
+
+def ratio(percent: float) -> float:
+    return within(percent, 0, 100) / 100
+
+
+def watts(value: float) -> float:
+    # The second die of an MI250 reads 0, and leaves the power of the package to the first.
+    if value == 0:
+        raise SourceError("unsupported")
+    return within(value, 0, 10_000)
+
+
+def hertz(megahertz: float) -> float:
+    return within(megahertz, 0, 50_000) * 1e6
+
+
+def lanes(width: float) -> int:
+    return int(within(width, 1, 32))
+
+
+def memory(total: int, free: int, used: int | None, reserved: int | None = None) -> Memory:
+    if total == 0:
+        raise SourceError("unsupported")
+    within(total, 1, 1 << 46)
+    for part in (free, used, reserved):
+        within(part or 0, 0, total)
+    return Memory(total, free, used, reserved)
+
+
+def text(value: str) -> str:
+    """Printable and bounded, for a label."""
+    return "".join(character for character in value[:128] if character.isprintable()).strip()

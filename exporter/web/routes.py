@@ -1,0 +1,58 @@
+"""The routes."""
+
+import math
+import re
+from collections.abc import Callable
+
+from aiohttp import web
+from msgspec import json
+
+from exporter.web.pages import Page, PageSource
+from exporter.web.status_page import render_status_page
+
+METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+TIMEOUT_HEADER = "X-Prometheus-Scrape-Timeout-Seconds"
+TIME_TO_SEND_SECONDS = 0.5
+
+
+def make_app(page_source: PageSource, is_ready: Callable[[], bool]) -> web.Application:
+    async def page_for(request: web.Request) -> Page:
+        return await page_source(_patience_seconds(request.headers.get(TIMEOUT_HEADER, "")))
+
+    async def metrics(request: web.Request) -> web.Response:
+        page = await page_for(request)
+        headers = {"Content-Type": METRICS_CONTENT_TYPE, "Vary": "Accept-Encoding"}
+        if _accepts_gzip(request.headers.get("Accept-Encoding", "")):
+            return web.Response(body=page.metrics_gzipped, headers=headers | {"Content-Encoding": "gzip"})
+        return web.Response(body=page.metrics, headers=headers)
+
+    async def health(request: web.Request) -> web.Response:
+        body = json.encode((await page_for(request)).report.summary())
+        return web.Response(body=body, content_type="application/json")
+
+    async def status(request: web.Request) -> web.Response:
+        return web.Response(text=render_status_page((await page_for(request)).report), content_type="text/html")
+
+    async def healthy(request: web.Request) -> web.Response:
+        return web.Response(text="Healthy.\n")
+
+    async def ready(request: web.Request) -> web.Response:
+        return web.Response(text="Ready.\n") if is_ready() else web.Response(text="Starting.\n", status=503)
+
+    routes = {"/": status, "/metrics": metrics, "/health": health, "/-/healthy": healthy, "/-/ready": ready}
+    app = web.Application()
+    app.add_routes(web.get(path, handler) for path, handler in routes.items())
+    return app
+
+
+def _patience_seconds(header: str) -> float:
+    try:
+        timeout = float(header)
+    except ValueError:
+        return math.inf
+    return max(timeout - TIME_TO_SEND_SECONDS, timeout / 2) if 0 < timeout < 86400 else math.inf
+
+
+def _accepts_gzip(header: str) -> bool:
+    codings = header.lower().replace(" ", "").split(",")
+    return any(re.fullmatch(r"gzip(;q=(1.*|0\.0*[1-9].*))?", coding) for coding in codings)

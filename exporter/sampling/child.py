@@ -66,6 +66,7 @@ class Host:
 
     def leave(self) -> NoReturn:
         """Shuts the library down properly if no call is inside it, and does not wait long even for that."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if not self._unanswered:
             closer = threading.Thread(target=self._invoke, args=[Call("close")], daemon=True)
             closer.start()

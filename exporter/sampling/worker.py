@@ -103,8 +103,8 @@ class Worker:
         return {call: time.monotonic() - job.started for call, job in self._jobs.items() if job.overdue}
 
     def terminate(self) -> None:
-        self._end(Failure("error", "its worker was replaced"))
         self.process.terminate()
+        self._end(Failure("error", "its worker was replaced"))
 
     async def reap(self, kill_after_seconds: float) -> None:
         """Returns once the process is gone, which in uninterruptible sleep may be never."""

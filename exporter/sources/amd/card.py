@@ -152,7 +152,9 @@ class Card:
             return {severity: units.count(n) for severity, n in self._values.ecc_counts(block, files[block]).items()}
 
         blocks = parts.each("ecc", list(files) or ["umc"], counts)
-        return {(block, severity): n for block, severities in blocks.items() for severity, n in severities.items()}
+        return {
+            (block, severity): n for block, severities in blocks.items() for severity, n in sorted(severities.items())
+        }
 
     def _bad_pages(self) -> dict[str, int]:
         pages = self._values.bad_pages()

@@ -6,7 +6,7 @@ in port order, and nothing in the table says which. Where the order is in doubt,
 
 import re
 
-from exporter.readings import Link
+from exporter.readings import Failure, Link
 from exporter.sources import units
 from exporter.sources.amd.table import Table
 from exporter.sources.base import Parts
@@ -43,6 +43,7 @@ def read_links(
     if virtual and not any(states.values()):
         # A virtual function cannot see link state, and some drivers then report working links as down.
         states = {}
+        parts.gaps["link_state"] = Failure("unsupported")
     received, transmitted = (
         parts.each("link_traffic", slots, lambda slot: units.count(table.number(field, slot)) * 1024)  # noqa: B023
         for field in TRAFFIC_FIELDS

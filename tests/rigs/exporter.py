@@ -1,0 +1,187 @@
+"""Runs the real command, and reads its pages."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+COMMAND = str(Path(sys.executable).with_name("gpunode-exporter"))
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# Every request reads afresh, and recovery is quick. The deadline leaves room for a busy test machine.
+QUICK = {"sampling": {"share_window": 0, "max_backoff": 0.3, "deadline": 4, "startup_deadline": 20}}
+
+
+def eventually(probe, seconds=30):
+    """What the probe returns once that is true."""
+    deadline = time.monotonic() + seconds
+    while not (result := probe()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.1)
+    return result
+
+
+def merged(*configs):
+    result = {}
+    for config in configs:
+        for key, value in config.items():
+            result[key] = merged(result.get(key, {}), value) if isinstance(value, dict) else value
+    return result
+
+
+class Page:
+    """A parsed /metrics page. Names are given without their prefix."""
+
+    def __init__(self, text):
+        self.text = text
+        self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        keys = [(sample.name, tuple(sorted(sample.labels.items()))) for sample in self.samples]
+        assert len(keys) == len(set(keys)), "a series is repeated"
+        assert all(abs(sample.value) < 1e19 for sample in self.samples), "a value is NaN, infinite or a placeholder"
+
+    def find(self, name=None, /, **labels):
+        wanted = {key: str(value) for key, value in labels.items()}.items()
+        return [
+            sample
+            for sample in self.samples
+            if (name is None or sample.name == f"gpunode_{name}") and wanted <= sample.labels.items()
+        ]
+
+    def value(self, name, /, **labels):
+        """The value of the one series that matches, or None."""
+        found = self.find(name, **labels)
+        assert len(found) <= 1, found
+        return found[0].value if found else None
+
+    def by(self, label, name, /, **labels):
+        def key(sample):
+            return sample.labels[label] if isinstance(label, str) else tuple(sample.labels[one] for one in label)
+
+        found = self.find(name, **labels)
+        values = {key(sample): sample.value for sample in found}
+        assert len(values) == len(found), f"{label} does not tell the series of {name} apart"
+        return values
+
+    def labels(self, name, /, **labels):
+        (sample,) = self.find(name, **labels)
+        return sample.labels
+
+    def families_of(self, gpu):
+        return {sample.name.removeprefix("gpunode_") for sample in self.find(gpu=gpu)}
+
+    def down(self):
+        return {gpu for gpu, up in self.by("gpu", "gpu_up").items() if not up}
+
+
+class Node:
+    """A machine to run the exporter on. This one has no GPU."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.sysfs = folder / "sys"
+        (self.sysfs / "bus/pci/devices").mkdir(parents=True, exist_ok=True)
+        (folder / "home").mkdir(exist_ok=True)
+        self.config_file = folder / "config.yaml"
+        self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder / "home")}
+        self.wrapper = []
+        self.daemons = []
+
+    def base_config(self):
+        return merged(QUICK, {"sampling": {"sysfs": str(self.sysfs)}})
+
+    def configure(self, **config):
+        self.config_file.write_text(yaml.safe_dump(merged(self.base_config(), config)))
+        return f"--config.file={self.config_file}"
+
+    def run(self, *arguments, **options):
+        command = [*self.wrapper, COMMAND, *map(str, arguments)]
+        return subprocess.run(
+            command, env=self.environment, capture_output=True, text=True, timeout=60, check=False, **options
+        )
+
+    def read(self, **config):
+        done = self.run("metrics", self.configure(**config))
+        assert done.returncode == 0, done.stderr
+        return Page(done.stdout)
+
+    def serve(self, *flags, ready=True, **config):
+        daemon = Daemon(self, [self.configure(**config), *flags])
+        self.daemons.append(daemon)
+        daemon.wait_until("ready" if ready else "listening")
+        return daemon
+
+    def close(self):
+        for daemon in self.daemons:
+            daemon.kill()
+
+
+class Daemon:
+    def __init__(self, node, flags):
+        self.log_file = node.folder / f"daemon{len(node.daemons)}.log"
+        command = [*node.wrapper, COMMAND, "--web.listen-address=127.0.0.1:0", "--log.format=json", *flags]
+        with self.log_file.open("w") as log:
+            self.process = subprocess.Popen(command, env=node.environment, stdout=log, stderr=log)
+
+    def wait_until(self, event):
+        def logged():
+            assert self.process.poll() is None, self.log_file.read_text()
+            return self.logs(event)
+
+        return eventually(logged)
+
+    @property
+    def url(self):
+        return self.logs("listening")[0]["url"]
+
+    def logs(self, event=None, **fields):
+        entries = map(json.loads, self.log_file.read_text().split("\n")[:-1])
+        return [entry for entry in entries if event in (None, entry["event"]) and fields.items() <= entry.items()]
+
+    def get(self, path, **headers):
+        return DIRECT.open(urllib.request.Request(self.url + path, headers=headers), timeout=20)
+
+    def scrape(self, **headers):
+        with self.get("/metrics", **headers) as response:
+            return Page(response.read().decode())
+
+    def scrape_until(self, condition, seconds=30):
+        return eventually(lambda: condition(page := self.scrape()) and page, seconds)
+
+    def health(self):
+        with self.get("/health") as response:
+            return json.load(response)
+
+    def checks(self, name):
+        return {check["target"]: check for check in self.health()["checks"] if check["name"] == name}
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def reload(self):
+        def outcomes():
+            return sum(entry["event"].startswith("config ") for entry in self.logs())
+
+        before = outcomes()
+        self.process.send_signal(signal.SIGHUP)
+        eventually(lambda: outcomes() > before)
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(20)
+
+    def kill(self):
+        if self.process.poll() is None:
+            workers = self.workers()
+            self.process.kill()
+            self.process.wait()
+            for worker in workers:
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()

@@ -1,0 +1,117 @@
+"""A node of NVIDIA GPUs. A test changes `gpus` or the faults, and calls `write`."""
+
+import random
+import time
+from importlib import metadata
+from pathlib import Path
+
+from tests.rigs.exporter import Node
+from tests.rigs.files import pci_device, put
+from tests.rigs.nvidia.profiles import MIB, PROFILES
+from tests.rigs.tools import compiled
+
+HERE = Path(__file__).parent
+SCENARIO_SOURCES = [HERE / "scenario.c", HERE / "scenario.h"]
+HGX_BUSES = [0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB]
+
+
+def header_folder(distribution, header):
+    return next(Path(file.locate()).parent for file in metadata.files(distribution) if file.name == header)
+
+
+def stand_in_nvml(*flags):
+    include = header_folder("nvidia-nvml-dev", "nvml.h")
+    quiet = ["-Wno-deprecated-declarations", "-Wno-unused-result"]
+    return compiled([HERE / "nvml.c", *SCENARIO_SOURCES], ["libnvidia-ml.so.1"], f"-I{include}", *quiet, *flags)
+
+
+def scenario_lines(keys):
+    def spelt(value):
+        if isinstance(value, bytes):
+            return value
+        return " ".join(map(str, value if isinstance(value, tuple) else [value])).encode()
+
+    return b"".join(key.encode() + b" " + spelt(value) + b"\n" for key, value in keys.items())
+
+
+class NvidiaNode(Node):
+    def __init__(self, folder, model="H100", count=8, old_driver=False):
+        super().__init__(folder)
+        profile = PROFILES[model]
+        self.scenario = folder / "nvml.scenario"
+        self.call_log = folder / "nvml.calls"
+        self.system = {
+            "driver": profile.driver,
+            "library": f"{profile.cuda // 1000}.{profile.driver}",
+            "cuda": profile.cuda,
+            "generation": 1,
+            "epoch": time.time(),
+        }
+        self.addresses = [f"{n // 8:04x}:{HGX_BUSES[n % 8]:02x}:00.0" for n in range(count)]
+        # Index, minor and PCI order all differ, as they can on a real node.
+        indexes, minors = (random.Random(seed).sample(range(count), count) for seed in (1, 2))
+        self.gpus = {
+            address: {
+                "Index": index,
+                "MinorNumber": minor,
+                "PciInfo": (int(address[:4], 16), int(address[5:7], 16), 0),
+                "UUID": f"GPU-{address[2:4]}{address[5:7]}cafe-0000-4000-8000-00000000{minor:04x}",
+                "Serial": f"16509240{minor:05}",
+                **profile.keys,
+            }
+            for address, index, minor in zip(self.addresses, indexes, minors, strict=True)
+        }
+        self.slices = {}
+        self.faults = {}
+        for address in self.addresses:
+            pci_device(self.sysfs, address, "0x10de", "0x030200", "nvidia")
+        library = stand_in_nvml("-DOLD_DRIVER") if old_driver else stand_in_nvml()
+        self.environment |= {"LD_LIBRARY_PATH": str(library), "STAND_IN_SCENARIO": str(self.scenario)}
+        self.write()
+
+    def write(self):
+        keys = self.system | {"count": len(self.gpus)}
+        for address, gpu in self.gpus.items():
+            index = gpu["Index"]
+            keys["at/{}/{}/{}".format(*gpu["PciInfo"])] = index
+            keys |= {f"{index}/{key}": value for key, value in gpu.items()}
+            for slot, instance in self.slices.get(address, {}).items():
+                keys |= {f"{100 * (index + 1) + slot}/{key}": value for key, value in instance.items()}
+        for where, fault in self.faults.items():
+            keys[f"fault/{self.gpus[where]['Index'] if where in self.gpus else where}"] = fault
+        put(self.scenario, scenario_lines(keys))
+
+    def set(self, address, keys):
+        self.gpus[address] |= keys
+        self.write()
+
+    def fault(self, fault, *places):
+        """A place is a GPU's address, or `init`."""
+        self.faults |= dict.fromkeys(places, fault)
+        self.write()
+
+    def heal(self):
+        self.faults.clear()
+        self.write()
+
+    def slice(self, address, instances):
+        """Turns MIG on. Each instance is slot: (GPU instance id, profile, total MiB, used MiB)."""
+        self.slices[address] = {
+            slot: {
+                "GpuInstanceId": number,
+                "Name": f"{self.gpus[address]['Name']} MIG {profile}",
+                "UUID": f"MIG-{address[5:7]}{slot:06}-0000-5000-8000-000000000000",
+                "MemoryInfo": (total * MIB, 0, used * MIB),
+            }
+            for slot, (number, profile, total, used) in instances.items()
+        }
+        self.set(address, {"MigMode": (1, 1), "MaxMigDeviceCount": 7, "UtilizationRates": "!3", "RemappedRows": "!3"})
+
+    def record_calls(self):
+        self.call_log.write_text("")
+        self.system["log"] = self.call_log
+        self.write()
+
+    def calls(self, name=""):
+        """Each as (function, NVML index or place, pid)."""
+        return [tuple(line.split()) for line in self.call_log.read_text().splitlines() if line.startswith(name)]

@@ -1,0 +1,206 @@
+"""What cards answer, as keys of the stand-in library.
+
+Memory, temperatures, power, clocks, PCIe and the absence of features follow public nvidia-smi captures in
+utkuozdemir/nvidia_gpu_exporter and influxdata/telegraf. Counters, serials and anything that those lack are made up.
+Ids come from pynvml's constants, so that they check the numbers in the exporter.
+"""
+
+from dataclasses import dataclass
+
+import pynvml
+
+MIB = 1 << 20
+UINT, ULL, INT = 1, 3, 5
+
+
+@dataclass
+class Profile:
+    driver: str
+    cuda: int
+    keys: dict
+
+
+def field(name, value, value_type=ULL, scope=0):
+    number = name if isinstance(name, int) else getattr(pynvml, f"NVML_FI_DEV_{name}")
+    return {f"field/{number}/{scope}": value if str(value).startswith("!") else (value, value_type)}
+
+
+def card(name, architecture, capability, memory_mib, celsius, watts, limit_watts, pcie):
+    keys = {
+        "Name": name,
+        "Architecture": getattr(pynvml, f"NVML_DEVICE_ARCH_{architecture}"),
+        "CudaComputeCapability": capability,
+        "Temperature/0": celsius,
+        "PowerUsage": round(watts * 1000),
+        "TotalEnergyConsumption": 123_456_789,
+        "UtilizationRates": (0, 0),
+        "EncoderUtilization": (0, 167000),
+        "DecoderUtilization": (0, 167000),
+        "CurrentClocksEventReasons": 0x1,
+        "CurrentClocksThrottleReasons": 0x1,
+        "PcieReplayCounter": 0,
+        **field("PERF_POLICY_POWER", 0),
+        **field("PERF_POLICY_THERMAL", 0),
+    }
+    names = ("CurrPcieLinkGeneration", "MaxPcieLinkGeneration", "CurrPcieLinkWidth", "MaxPcieLinkWidth")
+    keys |= dict(zip(names, pcie, strict=True))
+    if memory_mib:
+        keys["MemoryInfo"] = tuple(mib * MIB for mib in memory_mib)
+    if limit_watts:
+        keys["EnforcedPowerLimit"] = limit_watts * 1000
+    return keys
+
+
+def clocks(now, highest):
+    """Each in the order graphics, SM, memory, video."""
+    both = {"ClockInfo": now, "MaxClockInfo": highest}
+    return {f"{call}/{kind}": mhz for call, values in both.items() for kind, mhz in enumerate(values) if mhz}
+
+
+def margin(now, slowdown, shutdown):
+    return {
+        "MarginTemperature": now,
+        **field("TEMPERATURE_SLOWDOWN_TLIMIT", slowdown, INT),
+        **field("TEMPERATURE_SHUTDOWN_TLIMIT", shutdown, INT),
+        **field("TEMPERATURE_GPU_MAX_TLIMIT", 0, INT),
+        **field("GET_GPU_RECOVERY_ACTION", 0, UINT),
+    }
+
+
+def ecc(severity, location, count, *, lifetime=False):
+    kind = getattr(pynvml, f"NVML_MEMORY_ERROR_TYPE_{severity.upper()}")
+    period = pynvml.NVML_AGGREGATE_ECC if lifetime else pynvml.NVML_VOLATILE_ECC
+    return {f"MemoryErrorCounter/{kind}/{period}/{getattr(pynvml, f'NVML_MEMORY_LOCATION_{location.upper()}')}": count}
+
+
+CLEAN_ECC = {"EccMode": (1, 1)} | {
+    key: 0
+    for severity in ("corrected", "uncorrected")
+    for location in ("dram", "sram")
+    for lifetime in (False, True)
+    for key in ecc(severity, location, 0, lifetime=lifetime)
+}
+NO_REMAPS = {"RemappedRows": (0, 0, 0, 0), "RepairStatus": (0, 0)}
+GPM = {
+    "GpmSupport": 1,
+    f"gpm/{pynvml.NVML_GPM_METRIC_SM_UTIL}": 91.5,
+    f"gpm/{pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL}": 62.5,
+    f"gpm/{pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL}": 37.5,
+    f"gpm/{pynvml.NVML_GPM_METRIC_PCIE_TX_PER_SEC}": 100,
+    f"gpm/{pynvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC}": 3000,
+}
+
+
+def nvlinks(count, megabytes_per_second, counters):
+    keys = field("NVLINK_LINK_COUNT", count, UINT)
+    for link in range(count):
+        keys[f"NvLinkState/{link}"] = 1
+        keys[f"NvLinkRemoteDeviceType/{link}"] = pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
+        keys |= field("NVLINK_GET_STATE", 1, UINT, link) | field("NVLINK_GET_SPEED", megabytes_per_second, UINT, link)
+        for name, value in counters.items():
+            keys |= field(f"NVLINK_{name}", value(link), ULL, link)
+    return keys
+
+
+HOPPER_COUNTERS = {
+    "THROUGHPUT_DATA_RX": lambda link: 1000 + link,
+    "THROUGHPUT_DATA_TX": lambda link: 2000 + link,
+    **{f"ERROR_DL_{name}": lambda link: 0 for name in ("REPLAY", "RECOVERY", "CRC")},
+}
+BLACKWELL_ERRORS = {
+    "recovery": "COUNT_LINK_RECOVERY_SUCCESSFUL_EVENTS",
+    "failed_recovery": "COUNT_LINK_RECOVERY_FAILED_EVENTS",
+    "receive": "COUNT_RCV_ERRORS",
+    "integrity": "COUNT_LOCAL_LINK_INTEGRITY_ERRORS",
+    "effective": "COUNT_EFFECTIVE_ERRORS",
+    "symbol": "COUNT_SYMBOL_ERRORS",
+}
+BLACKWELL_COUNTERS = {
+    "COUNT_RCV_BYTES": lambda link: 5000 + link,
+    "COUNT_XMIT_BYTES": lambda link: 6000 + link,
+    **{name: lambda link: 0 for name in BLACKWELL_ERRORS.values()},
+}
+HGX = CLEAN_ECC | NO_REMAPS | GPM | {"MigMode": (0, 0), "MaxMigDeviceCount": 7, "GpuFabricInfo": (3, 0, 1, 3)}
+HOPPER = (
+    HGX
+    | nvlinks(18, 26562, HOPPER_COUNTERS)
+    | clocks((1980, 1980, 2619, 1755), (1980, 1980, 2619, 1545))
+    | {key: value for number in (269, 270, 271) for key, value in field(number, 0).items()}
+)
+
+PROFILES = {
+    "H100": Profile(
+        "590.48.01",
+        13010,
+        card("NVIDIA H100 80GB HBM3", "HOPPER", (9, 0), (81559, 479, 19818), 59, 631.95, 700, (5, 5, 16, 16))
+        | HOPPER
+        | margin(26, -2, -8)
+        | field("MEMORY_TEMP", 54, UINT)
+        | field("PCIE_REPLAY_COUNTER", 9, UINT)
+        | {"UtilizationRates": (100, 45), "CurrentClocksEventReasons": 0},
+    ),
+    "H200": Profile(
+        "590.48.01",
+        13010,
+        card("NVIDIA H200", "HOPPER", (9, 0), (143771, 614, 0), 28, 77.71, 700, (5, 5, 16, 16))
+        | HOPPER
+        | margin(59, -2, -8),
+    ),
+    "B200": Profile(
+        "595.112.07",
+        13020,
+        card("NVIDIA B200", "BLACKWELL", (10, 0), (183359, 735, 0), 37, 195.28, 1000, (5, 5, 16, 16))
+        | HGX
+        | nvlinks(18, 53125, BLACKWELL_COUNTERS)
+        | clocks((120, 120, 3996, 600), (1965, 1965, 3996, 1965))
+        | margin(51, -3, -5)
+        | field("MEMORY_TEMP", 38, UINT)
+        | field("PERF_POLICY_POWER", 6564 * 10**9),
+    ),
+    "GB10": Profile(
+        "580.173.02",
+        13000,
+        card("NVIDIA GB10", "BLACKWELL", (12, 1), None, 36, 3.86, None, (1, 1, 1, 16))
+        | clocks((208, 208, None, 598), (3003, 3003, None, 3003))
+        | {"MarginTemperature": 60, "CurrentClocksEventReasons": 0x4, "Serial": "!3"},
+    ),
+    "A100": Profile(
+        "535.54.03",
+        12020,
+        card("NVIDIA A100-SXM4-80GB", "AMPERE", (8, 0), (81920, 869, 0), 27, 67.03, 500, (4, 4, 16, 16))
+        | CLEAN_ECC
+        | nvlinks(12, 25000, HOPPER_COUNTERS)
+        | {"RemappedRows": (0, 0, 0, 0), "TemperatureThreshold/0": 92, "TemperatureThreshold/1": 89, "GpmSupport": 0},
+    ),
+    "L40S": Profile(
+        "595.80",
+        13020,
+        card("NVIDIA L40S", "ADA", (8, 9), (46068, 609, 0), 54, 110.23, 350, (4, 4, 16, 16))
+        | CLEAN_ECC
+        | NO_REMAPS
+        | margin(34, -2, -5),
+    ),
+    "T4": Profile(
+        "515.105.01",
+        11070,
+        card("Tesla T4", "TURING", (7, 5), (15360, 388, 0), 40, 26.78, 70, (3, 3, 8, 16))
+        | CLEAN_ECC
+        | field("RETIRED_SBE", 0, UINT)
+        | field("RETIRED_DBE", 0, UINT)
+        | field("RETIRED_PENDING", 0, UINT)
+        | {"TemperatureThreshold/1": 93},
+    ),
+    "A10G": Profile(
+        "515.105.01",
+        11070,
+        card("NVIDIA A10G", "AMPERE", (8, 6), (23028, 435, 0), 17, 25.58, 300, (1, 4, 8, 16))
+        | CLEAN_ECC
+        | {"RemappedRows": (0, 0, 0, 0)},
+    ),
+    "RTX4080": Profile(
+        "595.71.05",
+        13020,
+        card("NVIDIA GeForce RTX 4080 SUPER", "ADA", (8, 9), (16376, 434, 0), 43, 26.2, 320, (1, 4, 16, 16))
+        | {"FanSpeed": 0, "TemperatureThreshold/1": 96, "Serial": "!3"},
+    ),
+}

@@ -10,8 +10,8 @@ class ReliabilityCollector(Subject):
         per_gpu(
             "ecc_errors_total",
             "ECC errors since the driver loaded: corrected, uncorrected or deferred. Blocks are dram and sram on "
-            "NVIDIA (all, where a card cannot tell them apart), and amdgpu's RAS blocks on AMD, where umc is the HBM and "
-            "xgmi_wafl counts the errors of every XGMI link.",
+            "NVIDIA (all, where a card cannot tell them apart), and amdgpu's RAS blocks on AMD, where umc is the "
+            "HBM and xgmi_wafl counts the errors of every XGMI link.",
             lambda gpu: gpu.ecc_errors_total,
             by=("block", "severity"),
         ),

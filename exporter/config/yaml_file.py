@@ -99,4 +99,4 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
         return LineError(index, "a tab is not allowed here; use spaces")
     began = error.context_mark.line if error.context_mark else index
     context = f" ({error.context} that began on line {began + 1})" if began < index else ""
-    return LineError(index, f"invalid YAML: {error.problem}{context}")
+    return LineError(index, f"invalid YAML in {lines[index].strip()[:40]!r}: {error.problem}{context}")

@@ -27,7 +27,8 @@ class Prometheus:
             with DIRECT.open(f"{self.url}/api/v1/query?{urllib.parse.urlencode({'query': expression})}") as response:
                 return [(row["metric"], float(row["value"][1])) for row in json.load(response)["data"]["result"]]
         except OSError as error:
-            assert getattr(error, "code", 503) == 503, f"{expression}: {error.read()}"
+            if getattr(error, "code", 503) != 503:
+                raise AssertionError(f"{expression}: {error.read()}") from None
             return []
 
     def value(self, expression):

@@ -1,4 +1,4 @@
-"""Fetches and builds the real programs that the tests need, into .tools. Nothing is installed, and root is not needed."""
+"""Fetches and builds the real programs that the tests need, into .tools. It installs nothing and needs no root."""
 
 import fcntl
 import hashlib

@@ -54,6 +54,8 @@ def spelt(default, kind):
     if default is None or default in ((), {}):
         return ""
     if type_name(kind).startswith("duration"):
+        if default < 1:
+            return f"`{default * 1000:g}ms`"
         unit, size = next(pair for pair in (("h", 3600), ("m", 60), ("s", 0)) if not pair[1] or default >= pair[1] * 2)
         return f"`{default / (size or 1):g}{unit}`"
     return f"`{yaml.safe_dump(to_builtins(default), default_flow_style=True, width=999).splitlines()[0]}`"

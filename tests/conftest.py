@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from tests.rigs.amd.node import AmdNode
 from tests.rigs.exporter import Node
+from tests.rigs.namespace import Namespace
 from tests.rigs.nvidia.node import NvidiaNode
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
@@ -41,6 +42,13 @@ def make_node(tmp_path):
 @pytest.fixture
 def bare(make_node):
     return make_node(Node)
+
+
+@pytest.fixture
+def space(bare):
+    namespace = Namespace(bare)
+    yield namespace
+    namespace.close()
 
 
 @pytest.fixture

@@ -211,3 +211,21 @@ def test_every_name_that_is_used_exists_in_the_older_bindings(release):
 
 def _read(name):
     return (ROOT / "exporter/sources/amd" / name).read_text()
+
+
+def test_a_card_that_the_driver_is_still_setting_up_is_down_and_then_whole(mi300x_sysfs):
+    node, gpu = mi300x_sysfs, mi300x_sysfs.addresses[0]
+    late = [path for pattern in ("hwmon", "gpu_*", "mem_*") for path in node.device(gpu).glob(pattern)]
+    for path in late:
+        path.rename(node.folder / path.name)
+    daemon = node.serve()
+    assert daemon.scrape().down() == {gpu}
+    for path in late:
+        (node.folder / path.name).rename(path)
+    assert daemon.scrape().value("gpu_power_limit_watts", gpu=gpu) == 750
+
+
+def test_a_failed_table_read_names_no_peer_where_ports_are_slots(make_node):
+    node = make_node(AmdNode, "1.7", firmware_order=True)
+    put(node.device(node.addresses[0]) / "gpu_metrics", b"\1")
+    assert {sample.labels["peer"] for sample in node.read().find("link_info")} == {""}

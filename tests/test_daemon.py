@@ -17,8 +17,8 @@ from exporter.checks.report import make_report
 from exporter.collectors.family import Subject, per_node
 from exporter.collectors.page import COLLECTORS, Renderer
 from exporter.config import Config
-from exporter.readings import Snapshot
-from tests.rigs.exporter import COMMAND, Page, eventually
+from exporter.readings.snapshot import Snapshot
+from tests.rigs.exporter import COMMAND, DIRECT, Page, eventually
 from tests.rigs.nvidia.node import NvidiaNode
 
 
@@ -215,3 +215,16 @@ def test_a_collector_or_check_that_raises_costs_only_itself():
     assert (second.value("flaky"), second.value("collector_up", collector="flaky")) == (None, 0)
     assert second.value("gpus_expected") == 0
     assert second.value("check_status", check="broken") == 3
+
+
+def test_a_log_that_cannot_be_written_stops_nothing(h100):
+    command = [COMMAND, h100.configure(), "--web.listen-address=127.0.0.1:0"]
+    with subprocess.Popen(command, env=h100.environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = re.search(r"http://[\d.:]+", process.stderr.readline())[0]
+            process.stderr.close()
+            h100.fault("error 15", h100.addresses[0])
+            assert Page(DIRECT.open(f"{url}/metrics").read().decode()).down() == {h100.addresses[0]}
+        finally:
+            process.terminate()
+    assert process.returncode == 0

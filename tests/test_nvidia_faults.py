@@ -35,7 +35,9 @@ def assert_recovers(daemon, node):
     daemon.scrape_until(lambda page: page.value("gpus_usable") == len(node.gpus) and page.value("processes") == 2)
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("hang", "timeout"), ("error 15", "lost"), ("error 999", "error")])
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("hang", "timeout"), ("error 15", "lost"), ("error 999", "error"), ("error 9", "no_driver")]
+)
 def test_one_bad_gpu_leaves_the_others_fresh(h100, fault, reason):
     daemon, bad = h100.serve(sampling={"deadline": 2}), h100.addresses[3]
     h100.fault(fault, bad)
@@ -110,10 +112,22 @@ def test_with_every_gpu_blocked_the_bus_is_still_counted_and_the_process_is_heal
     assert_recovers(daemon, h100)
 
 
+@pytest.mark.parametrize("new_starts", ["work", "hang"])
+def test_a_gpu_that_stays_hung_never_costs_the_others_a_reading(make_node, new_starts):
+    node = make_node(NvidiaNode, count=3)
+    settings = {"deadline": 1.5, "terminate_after": 0.5, "startup_deadline": 3, "kill_after": 0.2, "max_backoff": 60}
+    daemon, bad = node.serve(sampling=settings), node.addresses[0]
+    node.fault("hang", bad, *["init"] * (new_starts == "hang"))
+    node.record_calls()
+    eventually(lambda: assert_only_down(daemon, node, bad, "timeout") and len(node.calls("nvmlInit")) >= 5)
+
+
 def test_a_gpu_that_hangs_from_the_start_does_not_hide_the_others(h100):
     first_by_index = min(h100.gpus, key=lambda gpu: h100.gpus[gpu]["Index"])
     h100.fault("hang", first_by_index)
     assert h100.read(sampling={"deadline": 2}).down() == {first_by_index}
+    shutil.rmtree(h100.sysfs)
+    assert set(h100.read(sampling={"deadline": 2}).by("gpu", "gpu_power_watts")) == h100.gpus.keys() - {first_by_index}
 
 
 @pytest.mark.parametrize(
@@ -166,17 +180,23 @@ def test_after_a_driver_restart_nothing_old_is_served_and_counters_start_again(h
     assert page.value("link_transmit_bytes_total", gpu=gpu, port=0) == 1024
 
 
-def test_a_counter_falls_only_when_a_second_reading_confirms_the_reset(make_node):
+@pytest.mark.parametrize(
+    ("raw", "expected"),
+    [
+        ([5000, 0, 0, 6000, 10, 20], [5000, None, None, 6000, None, 20]),
+        ([5000, 2**50, 5100], [5000, None, 5100]),
+        ([5000, 2**50, 2**50 + 1], [5000, None, 2**50 + 1]),
+        ([5000, 0, 0, 0, 0], [5000, None, None, None, 0]),
+    ],
+)
+def test_a_counter_falls_or_leaps_only_when_later_readings_confirm_it(make_node, raw, expected):
     node = make_node(NvidiaNode, count=1)
     daemon = node.serve()
-    served = []
-    for kib in (5000, 0, 6000, 10, 20):
+    for kib, served in zip(raw, expected, strict=True):
         node.set(node.addresses[0], field("NVLINK_THROUGHPUT_DATA_TX", kib))
         page = daemon.scrape()
-        served.append(
-            (page.value("link_transmit_bytes_total", port=0), page.value("gpu_missing_info", part="counters"))
-        )
-    assert served == [(5000 * 1024, None), (None, 1), (6000 * 1024, None), (None, 1), (20 * 1024, None)]
+        assert page.value("link_transmit_bytes_total", port=0) == (served and served * 1024)
+        assert bool(page.find("gpu_missing_info", part="counters")) == (served is None)
 
 
 def test_a_gpu_that_leaves_the_bus_is_still_expected(h100):
@@ -187,12 +207,14 @@ def test_a_gpu_that_leaves_the_bus_is_still_expected(h100):
     assert (page.value("gpus_expected"), page.value("gpus_on_bus", vendor="nvidia")) == (8, 7)
 
 
-def test_a_gpu_that_stays_lost_is_tried_in_a_fresh_process(make_node):
+@pytest.mark.parametrize(("fault", "reason"), [("error 15", "lost"), ("error 6", "not_found")])
+def test_a_gpu_that_keeps_failing_is_tried_in_a_fresh_process(make_node, fault, reason):
     node = make_node(NvidiaNode, count=2)
     daemon, bad = node.serve(sampling={"terminate_after": 0.2}), node.addresses[0]
-    node.fault("error 15", bad)
+    node.fault(fault, bad)
+    node.fault("delay 1000", "init")
     node.record_calls()
-    eventually(lambda: assert_only_down(daemon, node, bad, "lost") and len(node.calls("nvmlInit")) >= 2)
+    eventually(lambda: assert_only_down(daemon, node, bad, reason) and len(node.calls("nvmlInit")) >= 2)
     assert_recovers(daemon, node)
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from exporter.config import Config
-from exporter.readings import Snapshot
+from exporter.readings.snapshot import Snapshot
 
 Status = Literal["ok", "warn", "error", "unknown"]
 STATUS_CODES: dict[Status, int] = {"ok": 0, "warn": 1, "error": 2, "unknown": 3}
@@ -46,3 +46,8 @@ def overall(results: Iterable[Result]) -> Status:
 
 def worst_first(results: Iterable[Result]) -> list[Result]:
     return sorted(results, key=lambda result: WORST_FIRST.index(result.status))
+
+
+def size_in_words(size_bytes: float) -> str:
+    power = min(max(int(size_bytes).bit_length() - 1, 0) // 10, 4)
+    return f"{size_bytes / 1024**power:.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from exporter.checks.model import Opinion, check
 from exporter.config import Config
-from exporter.readings import Failure, Reason, Snapshot, Vendor
+from exporter.readings.base import Failure, Reason, Vendor
+from exporter.readings.snapshot import Snapshot
 
 KERNEL_LOG = "Look for the cause in the kernel log: journalctl -k -g 'NVRM|amdgpu'"
 SUGGESTIONS: dict[tuple[Vendor | None, Reason], str] = {

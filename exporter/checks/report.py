@@ -3,17 +3,18 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from exporter.checks import reach
+from exporter.checks import caches, cufft, reach
 from exporter.checks.model import Check, Result, overall, worst_first
 from exporter.config import Config
-from exporter.readings import Snapshot
+from exporter.readings.snapshot import Snapshot
 
-ALL_CHECKS: tuple[Check, ...] = reach.CHECKS
+ALL_CHECKS: tuple[Check, ...] = (*reach.CHECKS, *caches.CHECKS, *cufft.CHECKS)
 
 
 class Report(NamedTuple):
     snapshot: Snapshot
     results: list[Result]
+    config: Config
 
     def summary(self) -> dict[str, object]:
         """The JSON of /health."""
@@ -25,7 +26,7 @@ class Report(NamedTuple):
 
 
 def make_report(snapshot: Snapshot, config: Config, checks: Iterable[Check] = ALL_CHECKS) -> Report:
-    return Report(snapshot, [result for check in checks for result in _run(check, snapshot, config)])
+    return Report(snapshot, [result for check in checks for result in _run(check, snapshot, config)], config)
 
 
 def _run(check: Check, snapshot: Snapshot, config: Config) -> list[Result]:

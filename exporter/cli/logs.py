@@ -1,7 +1,8 @@
 """Sets up logging, and logs what changes from one reading to the next."""
 
 import logging
-import sys
+import os
+from contextlib import suppress
 from typing import Any
 
 import structlog
@@ -17,6 +18,16 @@ STATUS_LEVELS: dict[Status, int] = {
     "error": logging.ERROR,
 }
 log = structlog.get_logger()
+
+
+class _Stderr:
+    """A closed pipe or a full disk loses the line, and must not stop the daemon."""
+
+    def msg(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(2, f"{line}\n".encode(errors="backslashreplace"))
+
+    debug = info = warning = error = critical = msg
 
 
 class _ToStructlog(logging.Handler):
@@ -42,7 +53,7 @@ def configure_logging(settings: Log) -> None:
             renderers[settings.format],
         ],
         wrapper_class=structlog.make_filtering_bound_logger(LEVELS[settings.level]),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda: _Stderr(),
     )
     logging.basicConfig(handlers=[_ToStructlog()], level=logging.WARNING, force=True)
 

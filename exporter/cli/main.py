@@ -13,6 +13,10 @@ from exporter.config import ConfigError
 from exporter.config.schema import DEFAULT_PORT, LogFormat, LogLevel
 
 USAGE_MISTAKE = 2
+# Where 2 means that the node is broken, a mistake must not say so.
+UNKNOWN = 3
+# As env and timeout do, to stay clear of the codes of the command that is run.
+EXEC_FAILED = 125
 
 
 class Parser(argparse.ArgumentParser):
@@ -71,11 +75,17 @@ def make_parser() -> Parser:
     metrics.add_argument("--output", type=Path, metavar="FILE", help="replace this file atomically instead of printing")
     check_config = command("check-config", "validate a config file, and print the settings in effect")
     check_config.add_argument("config_file", type=Path, metavar="FILE")
+    jit_cache = command("jit-cache", "judge your own JIT caches", _config_flags, _json_flag, mistake_code=UNKNOWN)
+    jit_cache.add_argument("--probe", action="store_true", help="also time a cuFFT plan on an idle GPU")
+    run = command("exec", "run a command, with a private CUDA cache if its own is unusable", mistake_code=EXEC_FAILED)
+    run.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    helper = command("cache-helper", "report the JIT caches of GPU processes; needs root", _config_flags, _log_flags)
+    helper.add_argument("--once", action="store_true", help="write one report and exit")
     return parser
 
 
 # A `dest` with a dot names the config key that the flag overrides.
-def _reading_flags(parser: Parser) -> None:
+def _config_flags(parser: Parser) -> None:
     parser.add_argument("--config.file", dest="config_file", type=Path, metavar="FILE", help="YAML config (optional)")
     for name, default in (("sysfs", "/sys"), ("procfs", "/proc")):
         parser.add_argument(
@@ -85,6 +95,14 @@ def _reading_flags(parser: Parser) -> None:
             metavar="DIR",
             help=f"where {name} is mounted (default {default})",
         )
+
+
+def _json_flag(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _reading_flags(parser: Parser) -> None:
+    _config_flags(parser)
     parser.add_argument("--demo", action="store_true", help="simulate a node; serve then listens on loopback")
 
 

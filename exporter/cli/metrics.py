@@ -10,11 +10,13 @@ from exporter.cli.settings import read_settings
 from exporter.collectors.page import Renderer
 from exporter.sources.atomic import replace_file
 
+QUICK_SURVEYS = ("jit_cache", "demo_surveys")
+
 
 def run(options: Namespace) -> int:
     config = read_settings(options)
     configure_logging(config.log)
-    report = make_report(read_once(config, simulated=options.demo), config)
+    report = make_report(read_once(config, QUICK_SURVEYS, simulated=options.demo), config)
     ChangeLog().note(report.results)
     page = Renderer().render(report, config.web.disabled_families)
     if options.output is None:

@@ -79,6 +79,7 @@ class Daemon:
     async def _keep_reading(self) -> None:
         await self._sampler.warm_up()
         gpus = (await self._current_page()).report.snapshot.gpus
+        self._sampler.surveys.follow(self._sampler.config)
         self._ready = True
         log.info("ready", gpus=len(gpus), readable=sum(gpu.reading is not None for gpu in gpus))
         while True:
@@ -100,4 +101,6 @@ class Daemon:
             log.warning("web.listen_address changes only with a restart")
         self._sampler.reconfigure(config)
         self._sampler.reload_error = ""
+        if self._ready:
+            self._sampler.surveys.follow(config)
         log.info("config reloaded")

@@ -2,7 +2,7 @@ from collections.abc import Callable
 
 from exporter import __version__
 from exporter.collectors.family import Family, Subject, per_node
-from exporter.readings import ProcessUsage, SourceStatus
+from exporter.readings.snapshot import ProcessUsage, SourceStatus
 
 
 def per_source(name: str, help: str, read: Callable[[SourceStatus], float | None]) -> Family:

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from exporter.checks.report import Report
-from exporter.readings import Gpu, Link, Partition
+from exporter.readings.gpu import Gpu, Link, Partition
 
 PREFIX = "gpunode_"
 Value = float | None
@@ -62,13 +62,13 @@ def to_metric(family: Family, report: Report) -> Metric:
 
 
 def per_node(name: str, help: str, read: Callable[[Report], Values], by: tuple[str, ...] = ()) -> Family:
-    return Family(name, help, by, lambda report: _rows((), read(report)))
+    return Family(name, help, by, lambda report: rows_of((), read(report)))
 
 
 def per_gpu(name: str, help: str, read: Callable[[Gpu], Values], by: tuple[str, ...] = ()) -> Family:
     def rows(report: Report) -> Iterator[Row]:
         for address, gpu in _readings(report):
-            yield from _rows((address,), read(gpu))
+            yield from rows_of((address,), read(gpu))
 
     return Family(name, help, ("gpu", *by), rows)
 
@@ -77,7 +77,7 @@ def per_link(name: str, help: str, read: Callable[[Link], Values], by: tuple[str
     def rows(report: Report) -> Iterator[Row]:
         for address, gpu in _readings(report):
             for link in gpu.links:
-                yield from _rows((address, link.protocol, str(link.port)), read(link))
+                yield from rows_of((address, link.protocol, str(link.port)), read(link))
 
     return Family(name, help, ("gpu", "protocol", "port", *by), rows)
 
@@ -86,7 +86,7 @@ def per_partition(name: str, help: str, read: Callable[[Partition], Values], by:
     def rows(report: Report) -> Iterator[Row]:
         for address, gpu in _readings(report):
             for partition in gpu.partitions:
-                yield from _rows((address, str(partition.id)), read(partition))
+                yield from rows_of((address, str(partition.id)), read(partition))
 
     return Family(name, help, ("gpu", "partition", *by), rows)
 
@@ -99,7 +99,7 @@ def _readings(report: Report) -> Iterator[tuple[str, Gpu]]:
     return ((gpu.address, gpu.reading) for gpu in report.snapshot.gpus if gpu.reading)
 
 
-def _rows(labels: tuple[str, ...], values: Values) -> Iterable[Row]:
+def rows_of(labels: tuple[str, ...], values: Values) -> Iterable[Row]:
     if isinstance(values, Mapping):
         return ((labels + (key if isinstance(key, tuple) else (key,)), value) for key, value in values.items())
     return ((labels, values),)

@@ -1,5 +1,5 @@
 from exporter.collectors.family import Subject, one_of, per_gpu, per_link
-from exporter.readings import FABRIC_HEALTH, FABRIC_STATES
+from exporter.readings.gpu import FABRIC_HEALTH, FABRIC_STATES
 
 
 class LinkCollector(Subject):

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from exporter.checks.report import Report
 from exporter.collectors.family import Family, Row, Subject, per_gpu, per_node, per_partition
-from exporter.readings import Gpu
+from exporter.readings.gpu import Gpu
 
 
 def _identities(report: Report) -> Iterator[Row]:

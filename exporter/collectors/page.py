@@ -8,6 +8,7 @@ import structlog
 from prometheus_client import generate_latest
 
 from exporter.checks.report import Report
+from exporter.collectors.caches import CacheCollector, CufftCollector
 from exporter.collectors.exporter import ExporterCollector, SourceCollector
 from exporter.collectors.family import Family, Subject
 from exporter.collectors.health import HealthCollector
@@ -24,6 +25,8 @@ COLLECTORS: tuple[type[Subject], ...] = (
     ReliabilityCollector,
     LinkCollector,
     PcieCollector,
+    CacheCollector,
+    CufftCollector,
     HealthCollector,
     SourceCollector,
     ExporterCollector,

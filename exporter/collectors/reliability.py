@@ -1,5 +1,5 @@
 from exporter.collectors.family import Subject, one_of, per_gpu
-from exporter.readings import RECOVERY_ACTIONS
+from exporter.readings.gpu import RECOVERY_ACTIONS
 
 
 class ReliabilityCollector(Subject):

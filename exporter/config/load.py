@@ -63,6 +63,8 @@ class _Converter:
         prefix = f"{name}." if name else ""
         fields = {field.name: field for field in kind.fields}
         values = {}
+        if isinstance(node, yaml.ScalarNode) and kind.fields[0].required:
+            return kind.cls(self.value(node, kind.fields[0].type, name))
         for key, item in _entries(node, name):
             if key.value not in fields:
                 hint = nearest(key.value, _key_names(kind))

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from exporter.readings.caches import CacheKind
+
 
 class ConfigError(Exception):
     """A mistake in the config file or the flags, worded for the person who made it."""
@@ -92,9 +94,55 @@ class Nvidia(Section, frozen=True):
     gpm: Annotated[bool, about("Whether SM, tensor, DRAM and PCIe activity are read, on Hopper and later.")] = True
 
 
+class WatchedPath(Section, frozen=True):
+    path: AbsolutePath
+    kind: CacheKind = "cuda"
+    user: str | None = None
+
+
+class JitCache(Section, frozen=True):
+    enabled: Annotated[bool, about("Whether the daemon judges [JIT caches](jit-caches.md).")] = True
+    users: Annotated[
+        tuple[str, ...], about("Users, by name or uid, whose caches in the default places are judged.")
+    ] = ()
+    paths: Annotated[
+        tuple[WatchedPath, ...],
+        about("Caches to judge. `kind` defaults to `cuda`, and `user` to the folder's owner. A path alone will do."),
+    ] = ()
+    workloads: Annotated[
+        bool, about("Whether to take in the report of `cache-helper`, on the caches that GPU processes really use.")
+    ] = False
+    helper_report: Annotated[AbsolutePath, about("The file that `cache-helper` writes and the daemon reads.")] = (
+        "/run/gpunode-exporter-helper/caches.json"
+    )
+    max_workload_caches: Annotated[int, about("The most pairs of user and kind that the helper reports.")] = 64
+    interval: Annotated[PositiveDuration, about("How often the caches are judged.")] = 120.0
+    timeout: Annotated[PositiveDuration, about("How long a cache has to answer before it is `unresponsive`.")] = 5.0
+    max_entries: Annotated[int, about("The most files and folders that are visited to measure one cache.")] = 200_000
+    max_walk_time: Annotated[PositiveDuration, about("The longest that measuring one cache may take.")] = 5.0
+
+
+class Cufft(Section, frozen=True):
+    enabled: Annotated[bool, about("Whether the daemon times a cuFFT plan on an idle GPU.")] = False
+    interval: Annotated[PositiveDuration, about("How often it tries.")] = 900.0
+    slow_above: Annotated[PositiveDuration, about("A plan that takes longer with a primed cache is slow.")] = 0.01
+    timeout: Annotated[PositiveDuration, about("How long each stage of the probe may take.")] = 30.0
+    shape: Annotated[tuple[int, ...], about("The three sides of the real-to-complex plan.")] = (96, 96, 96)
+    library: Annotated[
+        AbsolutePath | None,
+        about("libcufft itself, or a CUDA, conda or virtual environment folder with it. Unset, it is searched for."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if len(self.shape) != 3 or not all(2 <= side <= 512 for side in self.shape):
+            raise ValueError("shape must be three numbers from 2 to 512")
+
+
 class Config(Section, frozen=True):
     web: Web = field(default_factory=Web)
     log: Log = field(default_factory=Log)
     sampling: Sampling = field(default_factory=Sampling)
     amd: Amd = field(default_factory=Amd)
     nvidia: Nvidia = field(default_factory=Nvidia)
+    jit_cache: JitCache = field(default_factory=JitCache)
+    cufft: Cufft = field(default_factory=Cufft)

@@ -20,9 +20,10 @@ from typing import NoReturn
 
 from msgspec import Raw, msgpack
 
-from exporter.readings import Failure
-from exporter.sampling.protocol import LENGTH, Answer, Call, Start, Waiting, frame, take_frames
+from exporter.readings.base import Failure
+from exporter.sampling.protocol import LENGTH, OPEN, Answer, Call, Start, Started, Waiting, frame, take_frames
 from exporter.sources.base import SourceError
+from exporter.sources.privileges import keep_only_capabilities
 
 SLOW_SECONDS = 0.1
 CLOSE_SECONDS = 1.0
@@ -31,6 +32,9 @@ CLOSE_SECONDS = 1.0
 def main() -> NoReturn:
     # A vendor library that crashes again and again would fill the disk with core files.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if os.geteuid() != 0:
+        # The server may have been granted some, to read the kernel log.
+        keep_only_capabilities(0)
     server = socket.socket(fileno=int(sys.argv[1]))
     server.set_inheritable(False)
     (length,) = LENGTH.unpack(server.recv(LENGTH.size, socket.MSG_WAITALL))
@@ -44,7 +48,16 @@ def main() -> NoReturn:
 class Host:
     def __init__(self, server: socket.socket, start: Start) -> None:
         module, _, name = start.source_class.partition(":")
-        self._source = getattr(importlib.import_module(module), name)(start.config)
+        source_class = getattr(importlib.import_module(module), name)
+        server.sendall(frame(Started()))
+        self._source: object = None
+        self._start_failure: Failure | None = None
+        try:
+            # Before any other thread exists, because a thread keeps the capabilities that it was born with.
+            self._source = source_class(start.config, *[start.brief] * bool(start.brief))
+        except SourceError as error:
+            self._start_failure = error.failure
+        self._opened: tuple[bytes, Failure | None] | None = None
         self._server = server
         self._one_thread = start.one_thread
         self._queues: dict[str, SimpleQueue[Call]] = {}
@@ -86,12 +99,17 @@ class Host:
             call = queue.get()
             self._running[call] = threading.get_ident()
             started = time.monotonic()
-            value, failure = self._invoke(call)
+            # An answer to `open` that came too late is asked for again, and the library must not be started twice.
+            value, failure = self._opened if call == OPEN and self._opened else self._invoke(call)
+            if call == OPEN:
+                self._opened = value, failure
             del self._running[call]
             self._unanswered.discard(call)
             self._send(Answer(call, time.monotonic() - started, Raw(value), failure))
 
     def _invoke(self, call: Call) -> tuple[bytes, Failure | None]:
+        if self._start_failure:
+            return msgpack.encode(None), self._start_failure
         arguments = [call.argument] if call.argument else []
         try:
             return msgpack.encode(getattr(self._source, call.method)(*arguments)), None

@@ -5,14 +5,19 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from exporter.readings import Failure, Gpu, Link
+from exporter.readings.base import Failure
+from exporter.readings.gpu import Gpu, Link
 
 R = TypeVar("R", Gpu, Link)
 COUNTER_FIELDS = {kind: [name for name in kind.__struct_fields__ if name.endswith("_total")] for kind in (Gpu, Link)}
 # AMD's firmware counts ticks in 32 bits, which at one a millisecond wrap after 50 days.
 WRAPPING_FIELDS = ("firmware_ticks_total", "throttle_ticks_total")
 WRAP = 1 << 32
-LARGEST_STEP_ACROSS_WRAP = 1 << 24
+# More than this between two readings is doubted: hours of ticks or joules, or minutes of a saturated link.
+LARGEST_STEP = 1 << 24
+LARGEST_STEP_BYTES = 1 << 44
+# Zero is also what a failing driver tends to give, so it takes longer to be believed.
+READINGS_TO_BELIEVE_ZERO = 4
 
 
 class Continuity:
@@ -21,8 +26,8 @@ class Continuity:
     def __init__(self) -> None:
         self._last: dict[Hashable, float] = {}
         self._wrapped: dict[Hashable, int] = {}
-        self._doubted: set[Hashable] = set()
-        self._was_unreachable = False
+        self._doubted: dict[Hashable, tuple[float, int]] = {}  # the value, and how many readings in a row agree
+        self._was_unreachable = self._withheld = False
         self._ticks_before: tuple[float, int, dict[str, int]] | None = None
         self._throttled_seconds: dict[str, float] = {}
 
@@ -31,12 +36,12 @@ class Continuity:
         self._was_unreachable |= failure.reason != "timeout"
 
     def follow(self, gpu: Gpu, now: float) -> Gpu:
-        doubts_before = self._doubted.copy()
+        self._withheld = False
         gpu = self._steady(gpu, ())
         gpu = replace(gpu, links=tuple(self._steady(link, (link.port,)) for link in gpu.links))
         self._was_unreachable = False
-        if self._doubted - doubts_before:
-            doubt = Failure("garbage", "a counter fell, and is left out until the next reading confirms a reset")
+        if self._withheld:
+            doubt = Failure("garbage", "a counter fell or leapt, and is left out until later readings confirm it")
             gpu = replace(gpu, gaps=gpu.gaps | {"counters": doubt})
         return self._with_throttle_times(gpu, now)
 
@@ -53,18 +58,27 @@ class Continuity:
 
     def _counter(self, key: tuple[str, object, object], raw: float) -> float | None:
         """Prometheus takes any fall for a reset, and then counts the whole of the next value as new."""
-        last = self._last.get(key, 0)
-        if raw < last:
-            if key[0] in WRAPPING_FIELDS and 0 < raw + WRAP - last < LARGEST_STEP_ACROSS_WRAP:
-                self._wrapped[key] = self._wrapped.get(key, 0) + WRAP
-            elif self._was_unreachable or key in self._doubted:
-                self._wrapped.pop(key, None)
-            else:
-                self._doubted.add(key)
+        last = self._last.get(key, raw)
+        largest_step = LARGEST_STEP_BYTES if "bytes" in key[0] else LARGEST_STEP
+        if key[0] in WRAPPING_FIELDS and raw < last and 0 < raw + WRAP - last < largest_step:
+            self._wrapped[key] = self._wrapped.get(key, 0) + WRAP
+        elif not 0 <= raw - last < largest_step:
+            if not (self._was_unreachable and raw < last) and not self._is_confirmed(key, raw, last):
+                self._withheld = True
                 return None
-        self._doubted.discard(key)
+            if raw < last:
+                self._wrapped.pop(key, None)
+        if self._doubted:
+            self._doubted.pop(key, None)
         self._last[key] = raw
         return raw + self._wrapped.get(key, 0)
+
+    def _is_confirmed(self, key: Hashable, raw: float, last: float) -> bool:
+        """Whether it goes on counting from the value that was doubted."""
+        doubted, readings = self._doubted.get(key, (raw, 0))
+        readings = readings + 1 if raw >= doubted and (raw < last) == (doubted < last) else 1
+        self._doubted[key] = raw, readings
+        return readings >= (READINGS_TO_BELIEVE_ZERO if raw == 0 else 2)
 
     def _with_throttle_times(self, gpu: Gpu, now: float) -> Gpu:
         """Gives AMD's residencies in NVIDIA's terms. A tick has no stated length, so only shares of ticks are used."""

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from exporter.config import Config
-from exporter.readings import BusDevice, Failure, Gpu, Identity, Vendor
+from exporter.readings.base import Failure, Vendor
+from exporter.readings.gpu import Gpu, Identity
+from exporter.readings.snapshot import BusDevice
 from exporter.sampling.continuity import Continuity
 from exporter.sources.base import SourceError
 from exporter.sources.pci import PciBus
@@ -26,6 +28,7 @@ class Inventory:
         self.gpus: dict[str, KnownGpu] = {}
         self.bus: dict[str, BusDevice] | None = None
         self.bus_failure: Failure | None = None
+        self._seen: dict[str, Vendor] = {}
         self._simulated = simulated
         self.configure(config)
 
@@ -42,17 +45,22 @@ class Inventory:
             self.bus, self.bus_failure = None, error.failure
         bus = self.bus or {}
         self.gpus = {address: gpu for address, gpu in self.gpus.items() if self._is_wanted(address, gpu.vendor)}
-        self.add({address: device.vendor for address, device in bus.items()})
+        self.add(self._seen | {address: device.vendor for address, device in bus.items()})
         changed = () if before is None else (bus[address] for address in bus if before.get(address) != bus[address])
         return {device.vendor for device in changed if device.kernel_driver and not device.passed_through}
 
     def add(self, vendors: dict[str, Vendor]) -> list[str]:
         """Returns the addresses that are new."""
+        self._seen |= vendors
         new = [
             address for address in vendors if address not in self.gpus and self._is_wanted(address, vendors[address])
         ]
         self.gpus |= {address: KnownGpu(vendors[address]) for address in new}
         return new
+
+    def count_seen(self, vendor: Vendor | None) -> int:
+        """Ignored GPUs too, since a library counts them."""
+        return sum(vendor in (None, seen) for seen in self._seen.values())
 
     def addresses(self, vendor: Vendor | None) -> list[str]:
         return sorted(address for address, gpu in self.gpus.items() if vendor in (None, gpu.vendor))

@@ -4,20 +4,21 @@ Recovery is always a new process. NVML stays loaded for the life of a process, s
 pick up a new driver; and whatever a failed start leaks goes with the process.
 """
 
+import asyncio
 import time
 from typing import NamedTuple, TypeVar
 
 from exporter.config import Config
-from exporter.readings import Driver, Failure, Vendor
+from exporter.readings.base import Failure, Vendor
+from exporter.readings.gpu import Driver
 from exporter.sampling.nursery import Nursery
-from exporter.sampling.protocol import Call, Start
+from exporter.sampling.protocol import OPEN, Call, Start
 from exporter.sampling.worker import Outcome, Worker
 
 T = TypeVar("T")
-OPEN = Call("open")
 FIRST_BACKOFF_SECONDS = 0.5
 # A worker that has lasted this long has its predecessors' failures forgiven.
-STABLE_SECONDS = 120.0
+STABLE_SECONDS = 30.0
 
 
 class SourceKind(NamedTuple):
@@ -35,6 +36,8 @@ class Lane:
         self._name = kind.name
         self._settings = config.sampling
         self._nursery = nursery
+        self._successor: tuple[Worker, asyncio.Task[Outcome[Driver]]] | None = None
+        self._wants_successor = False
         self._failure = Failure("error")
         self._failures_in_a_row = 0
         self._retry_at = 0.0
@@ -42,13 +45,9 @@ class Lane:
     async def open(self, deadline: float) -> Failure | None:
         if self.worker and self.worker.ended:
             self.fail(self.worker.ended)
-        if self.worker is None and time.monotonic() >= self._retry_at:
-            try:
-                self.worker = self._nursery.start(self._start, self._name)
-            except OSError as error:
-                self.fail(Failure("error", f"cannot start a worker: {error.strerror}"))
-        if (worker := self.worker) is None:
+        if (worker := self.worker or self._launch()) is None:
             return self._failure
+        self.worker = worker
         if self.driver:
             return None
         outcome = await worker.ask(OPEN, Driver, deadline)
@@ -63,37 +62,61 @@ class Lane:
         if (worker := self.worker) is None:
             return Outcome(failure=self._failure)
         outcome = await worker.ask(call, result, deadline)
-        if outcome.failure and outcome.failure.reason in ("no_driver", "crashed") and worker is self.worker:
+        if outcome.failure and worker.ended and worker is self.worker:
             self.fail(outcome.failure)
         return outcome
 
-    def replace_if_stuck(self) -> list[Call]:
-        """Gives up a worker that has been stuck for too long, and returns the calls that it was stuck in."""
-        stuck = self.worker.stuck_calls() if self.worker else {}
-        if (
-            max(stuck.values(), default=0) < self._settings.terminate_after
-            or not self._nursery.can_replace_stuck_worker
-        ):
-            return []
-        self.fail(Failure("timeout", "its worker was stuck, and has been stopped"))
-        return list(stuck)
+    def long_stuck_calls(self) -> list[Call]:
+        """Empty while too many stopped workers have yet to die, so that nothing more is replaced."""
+        stuck = self.worker.stuck_calls() if self.worker and self._nursery.can_replace_stuck_worker else {}
+        return [call for call, seconds in stuck.items() if seconds >= self._settings.terminate_after]
+
+    def renew(self) -> None:
+        """Asks for a fresh worker. The present one serves until that one has opened, which may be slow, or never."""
+        if self.driver:
+            self._wants_successor = True
+        else:
+            self._retry_at = 0.0
+
+    def advance_renewal(self) -> None:
+        """Runs between readings."""
+        if self._successor and self._successor[1].done():
+            (worker, opening), self._successor = self._successor, None
+            if driver := opening.result().value:
+                self.stop()
+                self.worker, self.driver = worker, driver
+            else:
+                self._nursery.stop(worker, self._settings.kill_after)
+                self._back_off()
+        may_start = self._wants_successor and not self._successor and self._nursery.can_replace_stuck_worker
+        if may_start and (successor := self._launch()):
+            deadline = time.monotonic() + max(self._settings.terminate_after, self._settings.startup_deadline)
+            self._successor = successor, asyncio.create_task(successor.ask(OPEN, Driver, deadline))
 
     def fail(self, failure: Failure) -> None:
         if self.worker and self.driver and time.monotonic() - self.worker.started > STABLE_SECONDS:
             self._failures_in_a_row = 0
-        backoff = FIRST_BACKOFF_SECONDS * (2 ** min(self._failures_in_a_row, 20) - 1)
-        self._retry_at = time.monotonic() + min(backoff, self._settings.max_backoff)
-        self._failures_in_a_row += 1
+        self._back_off()
         self._failure = failure
         self.stop()
 
-    def restart(self) -> None:
-        """Has the next `open` start afresh at once, unless that would get round the cap on stuck workers."""
-        if not (self.worker and self.worker.stuck_calls()):
-            self._retry_at = 0.0
-            self.stop()
-
     def stop(self) -> None:
-        if self.worker:
-            self._nursery.stop(self.worker, self._settings.kill_after)
-        self.worker = self.driver = None
+        for worker in filter(None, (self.worker, self._successor and self._successor[0])):
+            self._nursery.stop(worker, self._settings.kill_after)
+        self.worker = self.driver = self._successor = None
+        self._wants_successor = False
+
+    def _launch(self) -> Worker | None:
+        if time.monotonic() < self._retry_at:
+            return None
+        try:
+            return self._nursery.start(self._start, self._name)
+        except OSError as error:
+            self._failure = Failure("error", f"cannot start a worker: {error.strerror}")
+            self._back_off()
+            return None
+
+    def _back_off(self) -> None:
+        seconds = FIRST_BACKOFF_SECONDS * (2 ** min(self._failures_in_a_row, 20) - 1)
+        self._retry_at = time.monotonic() + min(seconds, self._settings.max_backoff)
+        self._failures_in_a_row += 1

@@ -1,6 +1,7 @@
 """Every worker process that exists, from its start until it has been reaped."""
 
 import asyncio
+from collections.abc import Mapping
 
 from exporter.sampling.protocol import Start
 from exporter.sampling.worker import Worker
@@ -23,8 +24,8 @@ class Nursery:
         """A process in uninterruptible sleep outlives SIGKILL, and each replacement is likely to join it."""
         return len(self._dying) < MAX_UNREAPED
 
-    def start(self, start: Start, name: str) -> Worker:
-        worker = Worker(start, name)
+    def start(self, start: Start, name: str, environment: Mapping[str, str] | None = None) -> Worker:
+        worker = Worker(start, name, environment)
         self._living.add(worker)
         return worker
 
@@ -36,12 +37,12 @@ class Nursery:
             self._dying[worker] = asyncio.create_task(worker.reap(kill_after_seconds))
             self._dying[worker].add_done_callback(lambda _: self._dying.pop(worker))
 
-    async def close(self) -> None:
+    async def close(self, grace_seconds: float = SHUTDOWN_GRACE_SECONDS) -> None:
         for worker in list(self._living):
-            self.stop(worker, SHUTDOWN_GRACE_SECONDS)
+            self.stop(worker, grace_seconds)
         if self._dying:
-            await asyncio.wait(self._dying.values(), timeout=SHUTDOWN_GRACE_SECONDS)
+            await asyncio.wait(self._dying.values(), timeout=grace_seconds)
         for worker in self._dying:
             worker.process.kill()
         if self._dying:
-            await asyncio.wait(self._dying.values(), timeout=1)
+            await asyncio.wait(self._dying.values(), timeout=0.5)

@@ -5,18 +5,19 @@ import struct
 from msgspec import Raw, Struct, msgpack
 
 from exporter.config import Config
-from exporter.readings import Failure
+from exporter.readings.base import Failure
 
 LENGTH = struct.Struct("!I")
 MAX_MESSAGE_BYTES = 1 << 24
 
 
 class Start(Struct):
-    """The first message to a worker."""
+    """The first message to a worker. The source is built from the config and, if there is one, the encoded brief."""
 
     source_class: str
     config: Config
-    one_thread: bool
+    one_thread: bool = False
+    brief: bytes = b""
 
 
 class Call(Struct, frozen=True):
@@ -24,6 +25,9 @@ class Call(Struct, frozen=True):
 
     method: str
     argument: str = ""
+
+
+OPEN = Call("open")
 
 
 class Answer(Struct, tag=True):
@@ -38,6 +42,10 @@ class Waiting(Struct, tag=True):
 
     call: Call
     place: str
+
+
+class Started(Struct, tag=True):
+    """Python is up and the source's module is imported. What takes time after this is the source's own doing."""
 
 
 def frame(message: Struct) -> bytes:

@@ -4,13 +4,17 @@ import asyncio
 import time
 from collections import Counter
 
-from exporter.readings import Failure, Gpu, GpuStatus, Snapshot, SourceStatus, Vendor
+from exporter.readings.base import Failure, Vendor
+from exporter.readings.gpu import Gpu
+from exporter.readings.snapshot import GpuStatus, Snapshot, SourceStatus
 from exporter.sampling.inventory import Inventory
 from exporter.sampling.supervisor import Supervisor
 from exporter.sampling.worker import Outcome
 
 # A source with another behind it gets this share of the time, and leaves the rest to the other.
 FIRST_CHOICE_SHARE = 0.3
+# An impatient scraper shortens that, but never so far that a healthy library would miss it.
+SHORTEST_FIRST_CHOICE_SECONDS = 0.3
 UNANSWERED = Failure("timeout", "no answer within the scraper's timeout")
 NOT_INSTALLED = ("no_library", "asleep")
 
@@ -25,7 +29,9 @@ class Round:
         self._inventory = inventory
         self._errors = errors
         self._deadline = self.started + seconds
-        self._first_choice_deadline = self.started + min(seconds, patience_seconds) * FIRST_CHOICE_SHARE
+        self._first_choice_deadline = self.started + min(
+            seconds * FIRST_CHOICE_SHARE, max(patience_seconds * 2 * FIRST_CHOICE_SHARE, SHORTEST_FIRST_CHOICE_SECONDS)
+        )
         self._openings: dict[Supervisor, asyncio.Task[Failure | None]] = {}
         self._gpus: dict[str, GpuStatus] = {}
         self._sources: dict[tuple[str, str], SourceStatus] = {}
@@ -55,18 +61,19 @@ class Round:
         await asyncio.gather(self._discover(chain), *(self._read_gpu(chain, address) for address in known))
 
     async def _discover(self, chain: Chain) -> None:
-        """Runs beside the reads, since listing can hang on one bad GPU."""
-        for source in chain:
-            if await self._opened(chain, source):
-                continue
-            # AMD's sources list what the bus does.
-            if source.kind.vendor == "amd":
-                return
-            listed = await source.list_gpus(self._deadline)
-            new = self._inventory.add(listed.value or {})
-            await asyncio.gather(*(self._read_gpu(chain, address) for address in new))
-            if listed.failure and not self._inventory.addresses(source.kind.vendor):
-                self._note(SourceStatus(source.kind.name, failure=listed.failure))
+        """Asks the library for GPUs that the bus does not show, as under WSL. AMD's sources go by the bus."""
+        source, vendor = chain[0], chain[0].kind.vendor
+        if await self._opened(chain, source) or vendor == "amd":
+            return
+
+        async def identify_and_read(index: int) -> None:
+            for address in self._inventory.add(await source.identify(index, self._deadline)):
+                await self._read_gpu(chain, address)
+
+        count = await source.unknown_gpus(self._inventory.count_seen(vendor), self._deadline)
+        await asyncio.gather(*map(identify_and_read, range(count.value or 0)))
+        if count.failure and not self._inventory.addresses(vendor):
+            self._note(SourceStatus(source.kind.name, failure=count.failure))
 
     def _opened(self, chain: Chain, source: Supervisor) -> asyncio.Task[Failure | None]:
         """A source is opened when first needed, and once for all of its GPUs."""

@@ -3,16 +3,26 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from exporter.config import Config
-from exporter.readings import Snapshot
+from exporter.readings.base import Failure, Vendor
+from exporter.readings.gpu import Occupancy
+from exporter.readings.snapshot import Snapshot
+from exporter.sampling.errands import Errands
 from exporter.sampling.inventory import Inventory
 from exporter.sampling.lane import SourceKind
 from exporter.sampling.nursery import Nursery
+from exporter.sampling.protocol import Call
 from exporter.sampling.round import Chain, ErrorCounts, Round
 from exporter.sampling.supervisor import Supervisor
+from exporter.sampling.surveys.caches import CacheSurvey
+from exporter.sampling.surveys.cufft import CufftSurvey
+from exporter.sampling.surveys.demo import DemoSurvey
+from exporter.sampling.surveys.schedule import Schedule, Survey, Tools
+from exporter.sampling.worker import Outcome
 from exporter.sources.process import UsageMeter
 
 NVML = SourceKind("nvml", "exporter.sources.nvidia.source:NvmlSource", "nvidia")
@@ -21,6 +31,8 @@ AMDSMI = SourceKind("amdsmi", "exporter.sources.amd.source:AmdSmiSource", "amd",
 AMD_SYSFS = SourceKind("sysfs", "exporter.sources.amd.source:SysfsSource", "amd")
 DEMO = SourceKind("demo", "exporter.sources.demo:DemoSource", None)
 AMD_BACKENDS = {"auto": [AMDSMI, AMD_SYSFS], "amdsmi": [AMDSMI], "sysfs": [AMD_SYSFS]}
+SURVEYS: list[Callable[[Tools], Survey]] = [CacheSurvey, CufftSurvey]
+DEMO_SURVEYS: list[Callable[[Tools], Survey]] = [DemoSurvey]
 
 
 class Sampler:
@@ -34,6 +46,9 @@ class Sampler:
         self._latest: tuple[Round, asyncio.Task[Snapshot]] | None = None
         self._config = self._next_config = config
         self._chains = self._make_chains()
+        self._errands = Errands()
+        self.tools = Tools(self._errands, self._recent_snapshot, self._occupancy)
+        self.surveys = Schedule(survey(self.tools) for survey in (DEMO_SURVEYS if simulated else SURVEYS))
 
     @property
     def config(self) -> Config:
@@ -46,6 +61,10 @@ class Sampler:
     def reconfigure(self, config: Config) -> None:
         """Takes effect with the next reading, so that none is cut short."""
         self._next_config = config
+
+    def vendors_on_bus(self) -> set[Vendor]:
+        self._inventory.refresh()
+        return {gpu.vendor for gpu in self._inventory.gpus.values()}
 
     async def warm_up(self) -> None:
         """Gives the vendor libraries longer to start than a reading would."""
@@ -70,7 +89,19 @@ class Sampler:
     async def close(self) -> None:
         if self._latest:
             self._latest[1].cancel()
-        await self._nursery.close()
+        self.surveys.stop()
+        await asyncio.gather(self._nursery.close(), self._errands.nursery.close())
+
+    async def _recent_snapshot(self) -> Snapshot:
+        """For the surveys, which want to know what GPUs there are and have no need of a new reading."""
+        return await asyncio.shield(self._latest[1]) if self._latest else await self.snapshot()
+
+    async def _occupancy(self, address: str) -> Outcome[Occupancy]:
+        for source, *_ in self._chains:
+            if source.kind is NVML and source.shared.driver:
+                deadline = time.monotonic() + self._config.sampling.deadline
+                return await source.shared.ask(Call("occupancy", address), Occupancy, deadline)
+        return Outcome(failure=Failure("no_driver"))
 
     def _start_round(self, patience_seconds: float) -> tuple[Round, asyncio.Task[Snapshot]]:
         self._adopt_config()
@@ -79,7 +110,7 @@ class Sampler:
             for source in chain:
                 if source.kind.vendor in newly_bound:
                     # A library's list of GPUs is fixed when it starts.
-                    source.restart()
+                    source.renew()
                 source.tidy()
         current = Round(self._inventory, self._errors, self._config.sampling.deadline, patience_seconds)
 
@@ -111,6 +142,14 @@ class Sampler:
         """NVML can have GPUs that no bus shows, as under WSL. AMD's sources are built on the bus."""
         return [chain for chain in self._chains if chain[0].kind.vendor != "amd" or self._inventory.addresses("amd")]
 
+    def with_surveys(self, snapshot: Snapshot) -> Snapshot:
+        surveys, statuses = self.surveys.current()
+        names = {status.source for status in statuses}
+        others = (status for status in snapshot.sources if status.source not in names)
+        return replace(snapshot, surveys=surveys, sources=(*others, *statuses))
+
     def _complete(self, snapshot: Snapshot) -> Snapshot:
-        usage = self._usage.measure(self._nursery.pids)
-        return replace(snapshot, usage=usage, simulated=self._simulated, reload_error=self.reload_error)
+        usage = self._usage.measure([*self._nursery.pids, *self._errands.nursery.pids])
+        return replace(
+            self.with_surveys(snapshot), usage=usage, simulated=self._simulated, reload_error=self.reload_error
+        )

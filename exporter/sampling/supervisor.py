@@ -1,21 +1,22 @@
 """Reads GPUs through one source, and keeps a bad GPU from taking the others with it.
 
-Healthy GPUs share a worker. A GPU that may have crashed it, has hung it, or stays lost, gets a worker of its own
-until it reads again. That worker can be crashed, killed and started afresh at no cost to the rest.
+Healthy GPUs share a worker. A GPU that may have crashed it, or has hung it, gets a worker of its own until it reads
+again. That worker can be crashed, killed and started afresh at no cost to the rest.
 """
 
 import time
 
 from exporter.config import Config
-from exporter.readings import Failure, Gpu, Vendor
+from exporter.readings.base import Failure, Vendor
+from exporter.readings.gpu import Gpu
 from exporter.sampling.lane import Lane, SourceKind
 from exporter.sampling.nursery import Nursery
 from exporter.sampling.protocol import Call
-from exporter.sampling.worker import Outcome
+from exporter.sampling.worker import Outcome, Worker
 
-LIST_GPUS = Call("list_gpus")
-# A library may go on giving these for a GPU that has since been reset, until it is started again.
-CURED_BY_A_FRESH_START = ("lost", "reset_required", "error")
+COUNT = Call("count")
+STUCK = Failure("timeout", "its worker was stuck, and has been stopped")
+LONGEST_RENEWAL_FACTOR = 16
 
 
 class Supervisor:
@@ -26,24 +27,43 @@ class Supervisor:
         self._nursery = nursery
         self._isolated: dict[str, Lane] = {}
         self._recovered: set[str] = set()
-        self._failing_since: dict[str, float] = {}
+        self._listed_by: Worker | None = None
+        # For each GPU that keeps failing: when a fresh start is next due, and the wait before that.
+        self._renewals: dict[str, tuple[float, float]] = {}
 
     def tidy(self) -> None:
         """Runs between readings."""
         for lane in self._isolated.values():
-            lane.replace_if_stuck()
-        stuck = {call.argument for call in self.shared.replace_if_stuck()}
-        for address in stuck - {""}:
-            self._isolate(address)
-        if self.shared.driver:
-            for address in self._recovered:
+            if lane.long_stuck_calls():
+                lane.fail(STUCK)
+        # A listing that is stuck on one GPU holds up nothing else.
+        stuck = [call for call in self.shared.long_stuck_calls() if call.method != "identify"]
+        if stuck and (self.kind.one_thread or not self.shared.driver):
+            self.shared.fail(STUCK)
+        elif stuck:
+            for call in stuck:
+                self._isolate(call.argument)
+            self.shared.renew()
+        self.shared.advance_renewal()
+        if self.shared.worker and self.shared.driver:
+            still_stuck = {call.argument for call in self.shared.worker.stuck_calls()}
+            for address in self._recovered - still_stuck:
                 self._isolated.pop(address).stop()
-                if self._failing_since.pop(address, None):
-                    self.shared.restart()
-            self._recovered.clear()
+            self._recovered &= still_stuck
 
-    async def list_gpus(self, deadline: float) -> Outcome[dict[str, Vendor]]:
-        return await self.shared.ask(LIST_GPUS, dict[str, Vendor], deadline)
+    async def unknown_gpus(self, known: int, deadline: float) -> Outcome[int]:
+        """How many GPUs the library has, if that is more than are known and they have yet to be listed."""
+        if self._listed_by is self.shared.worker or self._isolated:
+            return Outcome(0)
+        outcome = await self._count(deadline)
+        if outcome.value is not None and outcome.value <= known:
+            self._listed_by = self.shared.worker
+            return Outcome(0)
+        return outcome
+
+    async def identify(self, index: int, deadline: float) -> dict[str, Vendor]:
+        """Each index has a call of its own, since one GPU can hang it."""
+        return (await self.shared.ask(Call("identify", str(index)), dict[str, Vendor], deadline)).value or {}
 
     async def read(self, address: str, deadline: float, open_failure: Failure | None) -> Outcome[Gpu]:
         """`open_failure` is what opening the shared worker gave for this reading."""
@@ -51,28 +71,45 @@ class Supervisor:
             if open_failure:
                 return Outcome(failure=open_failure)
             outcome = await self.shared.ask(Call("read", address), Gpu, deadline)
-            if not self._needs_own_worker(address, outcome.failure) or not self._isolate(address):
+            reason = outcome.failure.reason if outcome.failure else None
+            if reason == "no_driver":
+                await self._count(deadline)
+            self._renew_if_lasting(address, failing=reason not in (None, "timeout", "crashed"))
+            if reason != "crashed" or not self._isolate(address):
                 return outcome
         return await self._read_alone(address, deadline)
 
-    def restart(self) -> None:
+    def renew(self) -> None:
         for lane in (self.shared, *self._isolated.values()):
-            lane.restart()
+            lane.renew()
 
     def stop(self) -> None:
         for lane in (self.shared, *self._isolated.values()):
             lane.stop()
 
-    def _needs_own_worker(self, address: str, failure: Failure | None) -> bool:
-        if failure and failure.reason in CURED_BY_A_FRESH_START:
-            since = self._failing_since.setdefault(address, time.monotonic())
-            return time.monotonic() - since >= self._config.sampling.terminate_after
-        self._failing_since.pop(address, None)
-        return failure is not None and failure.reason == "crashed"
+    async def _count(self, deadline: float) -> Outcome[int]:
+        """Also tells a driver that has restarted from one GPU that says so."""
+        worker = self.shared.worker
+        outcome = await self.shared.ask(COUNT, int, deadline)
+        if outcome.failure and outcome.failure.reason == "no_driver" and worker and worker is self.shared.worker:
+            self.shared.fail(outcome.failure)
+        return outcome
+
+    def _renew_if_lasting(self, address: str, *, failing: bool) -> None:
+        """A library may go on failing a GPU that has since been reset or set up, until it is started again."""
+        if not failing:
+            self._renewals.pop(address, None)
+            return
+        now, first_wait = time.monotonic(), self._config.sampling.terminate_after
+        due, wait = self._renewals.setdefault(address, (now + first_wait, first_wait))
+        if now >= due:
+            wait = min(wait * 2, first_wait * LONGEST_RENEWAL_FACTOR)
+            self._renewals[address] = now + wait, wait
+            self.shared.renew()
 
     def _isolate(self, address: str) -> bool:
         # A source with one thread is AMD SMI, whose start opens every GPU. The sysfs source stands in for it.
-        if self.kind.one_thread:
+        if self.kind.one_thread or not address:
             return False
         self._isolated.setdefault(address, Lane(self.kind, self._config, self._nursery))
         return True

@@ -6,21 +6,23 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from msgspec import DecodeError, msgpack
+from msgspec import DecodeError, Raw, msgpack
 
 import exporter
-from exporter.readings import Failure
-from exporter.sampling.protocol import Answer, Call, Start, Waiting, frame, take_frames
+from exporter.readings.base import Failure
+from exporter.sampling.protocol import Answer, Call, Start, Started, Waiting, frame, take_frames
 
 T = TypeVar("T")
 # With `-m` the working directory would come first on the path, and could shadow a module.
 BOOTSTRAP = "import sys; sys.path[0] = sys.argv[2]; from exporter.sampling.child import main; main()"
-MESSAGES: msgpack.Decoder[Answer | Waiting] = msgpack.Decoder(Answer | Waiting)
+NOTHING = Raw(msgpack.encode(None))
+MESSAGES: msgpack.Decoder[Answer | Waiting | Started] = msgpack.Decoder(Answer | Waiting | Started)
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,13 @@ class Job:
 
 
 class Worker:
-    def __init__(self, start: Start, name: str) -> None:
+    def __init__(self, start: Start, name: str, environment: Mapping[str, str] | None = None) -> None:
         self.started = time.monotonic()
         self.ended: Failure | None = None
         self._one_thread = start.one_thread
         self._jobs: dict[Call, Job] = {}
         self._buffer = bytearray()
+        self._has_started = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -63,6 +66,7 @@ class Worker:
                         name,
                     ],
                     pass_fds=[theirs.fileno()],
+                    env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=None if start.config.log.level == "debug" else subprocess.DEVNULL,
@@ -94,9 +98,16 @@ class Worker:
         if answer.failure:
             return Outcome(failure=answer.failure, seconds=answer.seconds)
         try:
+            if answer.value == NOTHING:
+                return Outcome(seconds=answer.seconds)
             return Outcome(msgpack.decode(answer.value, type=result), seconds=answer.seconds)
         except DecodeError as error:
             return Outcome(failure=Failure("garbage", str(error)))
+
+    async def has_started(self, seconds: float) -> bool:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._has_started.wait(), seconds)
+        return self._has_started.is_set() and not self.ended
 
     def stuck_calls(self) -> dict[Call, float]:
         """Each call that has missed its deadline and still has no answer, with its age in seconds."""
@@ -134,7 +145,9 @@ class Worker:
         except (OSError, ValueError, DecodeError):
             data, messages = b"", []
         for message in messages:
-            if job := self._jobs.get(message.call):
+            if isinstance(message, Started):
+                self._has_started.set()
+            elif job := self._jobs.get(message.call):
                 if isinstance(message, Waiting):
                     job.place = message.place
                 else:
@@ -153,6 +166,7 @@ class Worker:
         if self.ended:
             return
         self.ended = failure
+        self._has_started.set()
         self._loop.remove_reader(self._socket)
         self._socket.close()
         for job in self._jobs.values():

@@ -4,7 +4,8 @@ import errno
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
-from exporter.readings import Driver, Failure, Gpu, Reason, Vendor
+from exporter.readings.base import Failure, Reason, Vendor
+from exporter.readings.gpu import Driver, Gpu
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -34,7 +35,10 @@ class GpuSource(Protocol):
 
     def open(self) -> Driver: ...
 
-    def list_gpus(self) -> dict[str, Vendor]: ...
+    def count(self) -> int: ...
+
+    def identify(self, index: str) -> dict[str, Vendor]:
+        """The address and vendor of one GPU, for where the PCI bus does not show it."""
 
     def read(self, address: str) -> Gpu: ...
 

@@ -6,7 +6,8 @@ import time
 from msgspec.structs import replace
 
 from exporter.config import Config
-from exporter.readings import Driver, Gpu, Identity, Link, Memory, Vendor
+from exporter.readings.base import Vendor
+from exporter.readings.gpu import Driver, Gpu, Identity, Link, Memory
 from exporter.sources.base import SourceError
 
 AMD = [f"0000:{bus:02x}:00.0" for bus in (0x05, 0x26, 0x46, 0x65)]
@@ -26,8 +27,12 @@ class DemoSource:
     def open(self) -> Driver:
         return Driver(driver_version="simulated")
 
-    def list_gpus(self) -> dict[str, Vendor]:
-        return {address: "amd" if address in AMD else "nvidia" for address in AMD + NVIDIA}
+    def count(self) -> int:
+        return len(AMD + NVIDIA)
+
+    def identify(self, index: str) -> dict[str, Vendor]:
+        address = (AMD + NVIDIA)[int(index)]
+        return {address: "amd" if address in AMD else "nvidia"}
 
     def read(self, address: str) -> Gpu:
         seconds = time.monotonic() - self._started

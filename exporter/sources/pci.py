@@ -6,7 +6,8 @@ the `driver` link, which the kernel answers from memory without touching the dev
 
 import os
 
-from exporter.readings import BusDevice, Vendor
+from exporter.readings.base import Vendor
+from exporter.readings.snapshot import BusDevice
 from exporter.sources.base import SourceError
 from exporter.sources.sysfs import link_name, read_int
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from exporter.readings import ProcessUsage
+from exporter.readings.snapshot import ProcessUsage
 
 
 class UsageMeter:

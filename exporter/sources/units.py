@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from exporter.readings import Memory
+from exporter.readings.gpu import Memory
 from exporter.sources.base import SourceError
 
 N = TypeVar("N", int, float)
@@ -64,3 +64,8 @@ def memory(total: int, free: int, used: int | None, reserved: int | None = None)
 def text(value: str) -> str:
     """Printable and bounded, for a label."""
     return "".join(character for character in value[:128] if character.isprintable()).strip()
+
+
+def printable(value: str) -> str:
+    """Whole, with control characters and undecodable bytes spelt out, for a message."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in value[:4096])

@@ -6,7 +6,7 @@ from html import escape
 from exporter import __version__
 from exporter.checks.model import Result, overall, worst_first
 from exporter.checks.report import Report
-from exporter.readings import GpuStatus
+from exporter.readings.snapshot import GpuStatus
 
 STYLE = """
 :root { color-scheme: light dark; }

@@ -18,6 +18,8 @@ COMMAND = str(Path(sys.executable).with_name("gpunode-exporter"))
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # Every request reads afresh, and recovery is quick. The deadline leaves room for a busy test machine.
 QUICK = {"sampling": {"share_window": 0, "max_backoff": 0.3, "deadline": 4, "startup_deadline": 20}}
+# Tests of the GPUs count processes, so the slow sources are off unless a test turns them on.
+QUICK["jit_cache"] = {"enabled": False}
 
 
 def eventually(probe, seconds=30):
@@ -91,6 +93,7 @@ class Node:
         (folder / "home").mkdir(exist_ok=True)
         self.config_file = folder / "config.yaml"
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder / "home")}
+        self.environment |= {"TMPDIR": str(folder), "CUDA_MPS_PIPE_DIRECTORY": str(folder / "mps")}
         self.wrapper = []
         self.daemons = []
 

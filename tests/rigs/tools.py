@@ -139,3 +139,15 @@ def pypi_package(requirement):
         run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, requirement)
 
     return made_once(requirement.replace("==", "-"), make)
+
+
+@cache
+def conda_package(name):
+    """The prefix that holds one package from conda-forge, without its dependencies."""
+    require("micromamba")
+
+    def make(folder):
+        options = ["--yes", "--quiet", "--no-deps", "--override-channels", "--channel", "conda-forge"]
+        run("micromamba", "create", *options, "--root-prefix", TOOLS / "conda", "--prefix", folder / "prefix", name)
+
+    return made_once(name, make) / "prefix"

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from exporter.readings import Driver
+from exporter.readings.gpu import Driver
 from exporter.sources.base import SourceError
 from exporter.sources.sysfs import optional_text
 from exporter.sources.versions import dotted, version_in

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import product
 
 from exporter.config import Config
-from exporter.readings import Gpu, Memory, Partition
+from exporter.readings.gpu import Gpu, Memory, Partition
 from exporter.sources import units
 from exporter.sources.amd import identity, xgmi
 from exporter.sources.amd.files import HWMON_LIMITS, PAGE_STATES, CardFiles
@@ -66,7 +66,11 @@ class Card:
             self._identity = identity.read_identity(self._sysfs, self._address)
         if not (self._peers and all(self._peers.values())):
             self._peers = xgmi.read_peers(self._device)
-        return require_signs_of_life(self._read_awake())
+        gpu = require_signs_of_life(self._read_awake())
+        if not (gpu.memory or gpu.temperature_celsius):
+            # The kernel links a card to its driver first, and makes these files when the driver has set it up.
+            raise SourceError("not_found", "amdgpu has not finished setting it up")
+        return gpu
 
     def _read_awake(self) -> Gpu:
         parts, values = Parts(), self._values

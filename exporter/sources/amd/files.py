@@ -20,7 +20,12 @@ PAGE_STATES = {"R": "retired", "P": "pending", "F": "failed"}
 class CardFiles:
     def __init__(self, device: str) -> None:
         self.device = device
-        self._hwmon = f"{device}/hwmon/{next(iter(names_in(f'{device}/hwmon')), 'absent')}"
+        self._hwmon_name = ""
+
+    @property
+    def _hwmon(self) -> str:
+        self._hwmon_name = self._hwmon_name or next(iter(names_in(f"{self.device}/hwmon")), "")
+        return f"{self.device}/hwmon/{self._hwmon_name}"
 
     def table(self) -> Table:
         return parse_table(read_bytes(f"{self.device}/gpu_metrics"))

@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from exporter.readings import Identity, Partition
+from exporter.readings.gpu import Identity, Partition
 from exporter.sources import units
 from exporter.sources.sysfs import names_in, optional_text
 

@@ -8,7 +8,7 @@ from collections import Counter
 from types import ModuleType
 from typing import Any
 
-from exporter.readings import Reason
+from exporter.readings.base import Reason
 from exporter.sources.amd.files import CardFiles
 from exporter.sources.amd.table import Table
 from exporter.sources.base import SourceError

@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from exporter.config import Config
-from exporter.readings import Driver, Gpu, Vendor
+from exporter.readings.gpu import Driver, Gpu
 from exporter.sources.amd import identity
 from exporter.sources.amd.binding import load_binding
 from exporter.sources.amd.card import Card, is_asleep, require_driver
@@ -25,8 +25,8 @@ class SysfsSource:
             raise SourceError("no_driver", "the amdgpu driver is not loaded")
         return Driver(identity.driver_version(self._sysfs))
 
-    def list_gpus(self) -> dict[str, Vendor]:
-        return dict.fromkeys(identity.bound_addresses(self._sysfs), "amd")
+    def count(self) -> int:
+        return len(identity.bound_addresses(self._sysfs))
 
     def read(self, address: str) -> Gpu:
         # A card that fails is set up afresh next time: it may come back with another hwmon folder or driver.
@@ -55,7 +55,7 @@ class AmdSmiSource(SysfsSource):
         if self._sysfs != "/sys" and not Path("/sys/bus/pci/drivers/amdgpu").is_dir():
             raise SourceError("no_library", f"AMD SMI reads /sys, and cannot be pointed at {self._sysfs}")
         # Starting the library opens every render node, which wakes the card behind it.
-        if asleep := [address for address in self.list_gpus() if is_asleep(self._device(address))]:
+        if asleep := [address for address in identity.bound_addresses(self._sysfs) if is_asleep(self._device(address))]:
             raise SourceError("asleep", f"starting AMD SMI would wake {asleep[0]}")
         call(self._amdsmi, "amdsmi_init")
         # Partitions after the first have addresses of their own, or repeat the card's. Either way they go unread.

@@ -6,7 +6,8 @@ in port order, and nothing in the table says which. Where the order is in doubt,
 
 import re
 
-from exporter.readings import Failure, Link
+from exporter.readings.base import Failure
+from exporter.readings.gpu import Link
 from exporter.sources import units
 from exporter.sources.amd.table import Table
 from exporter.sources.base import Parts
@@ -35,8 +36,10 @@ def read_links(
     parts: Parts, table: Table, peers: dict[int, str], order: str | None, *, virtual: bool
 ) -> tuple[Link, ...]:
     if all(table.get(field, slot) is None for field in (*TRAFFIC_FIELDS, "xgmi_link_status") for slot in range(8)):
-        # MI200 has links and no counters. The map alone involves no slots, so its peers are certain.
-        return tuple(Link("xgmi", port, peer) for port, peer in sorted(peers.items()))
+        # MI200 has links and no counters, so no slots. Where a table with slots has merely failed to be read, `port`
+        # must not change its meaning for one scrape.
+        certain = table.version == (1, 3) or order
+        return tuple(Link("xgmi", port, peer) for port, peer in sorted(peers.items()) if certain)
 
     slots = _wired_slots(table, peers, order)
     states = parts.each("link_state", slots, lambda slot: units.flag(table.number("xgmi_link_status", slot)))

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import pynvml
-
-from exporter.readings import Gpu, Identity, Memory
+from exporter.readings.gpu import Gpu, Identity
 from exporter.sources import units
 from exporter.sources.base import Parts, first_supported, require_signs_of_life
 from exporter.sources.nvidia import mig, reliability, throttle
 from exporter.sources.nvidia.gpm import Activity, GpmSampler
 from exporter.sources.nvidia.nvlink import LINK_COUNT_FIELD, LINK_SPEED_FIELD, NvLinks
 from exporter.sources.nvidia.nvml import Fields, call
+from exporter.sources.nvidia.occupancy import read_memory
 
 ARCHITECTURES = {
     2: "kepler",
@@ -66,7 +65,7 @@ class Device:
         gpu = Gpu(
             identity,
             gaps=parts.gaps,
-            memory=parts.one("memory", self._memory),
+            memory=parts.one("memory", lambda: read_memory(self._handle)),
             partitions=mig.read_instances(parts, self._handle),
             utilization_ratio=self._utilization(parts),
             activity_ratio=activity.ratios,
@@ -142,18 +141,6 @@ class Device:
     def _compute_capability(self) -> tuple[int, int]:
         major, minor = self._constant("CudaComputeCapability")
         return units.within(major, 1, 99), units.within(minor, 0, 9)
-
-    def _memory(self) -> Memory:
-        def with_reserved() -> Memory:
-            info = self._ask("MemoryInfo", pynvml.nvmlMemory_v2)
-            return units.memory(info.total, info.free, info.used, info.reserved)
-
-        def before_driver_510() -> Memory:
-            # Here `used` includes what is reserved, as that driver's nvidia-smi shows it.
-            info = self._ask("MemoryInfo")
-            return units.memory(info.total, info.free, info.used)
-
-        return first_supported(with_reserved, before_driver_510)
 
     def _core_temperature(self) -> float:
         degrees: float = first_supported(lambda: self._ask("TemperatureV", 0), lambda: self._ask("Temperature", 0))

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from exporter.readings import Partition
+from exporter.readings.gpu import Partition
 from exporter.sources import units
 from exporter.sources.base import Parts, SourceError
 from exporter.sources.nvidia.nvml import call

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from exporter.readings import Link
+from exporter.readings.gpu import Link
 from exporter.sources import units
 from exporter.sources.base import Parts, SourceError, first_supported
 from exporter.sources.nvidia.nvml import Fields, call, pci_address

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from exporter.readings import Reason
+from exporter.readings.base import Reason
 from exporter.sources.base import SourceError
 
 STATUS_REASONS: dict[int, Reason] = {

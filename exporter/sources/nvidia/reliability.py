@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from exporter.readings import FABRIC_HEALTH, RECOVERY_ACTIONS
+from exporter.readings.gpu import FABRIC_HEALTH, RECOVERY_ACTIONS
 from exporter.sources import units
 from exporter.sources.base import Parts, SourceError, first_supported
 from exporter.sources.nvidia.nvml import Fields, call

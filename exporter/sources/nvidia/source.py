@@ -1,21 +1,20 @@
 """The NVIDIA source."""
 
-from contextlib import suppress
-
 import pynvml
 
 from exporter.config import Config
-from exporter.readings import Driver, Gpu, Vendor
+from exporter.readings.base import Vendor
+from exporter.readings.gpu import Driver, Gpu, Occupancy
 from exporter.sources import units
 from exporter.sources.base import Parts, SourceError
 from exporter.sources.nvidia.device import Device
 from exporter.sources.nvidia.nvml import call, pci_address
+from exporter.sources.nvidia.occupancy import read_occupancy
 
 
 class NvmlSource:
     def __init__(self, config: Config) -> None:
         self._settings = config.nvidia
-        self._addresses_by_index: dict[int, str] = {}
         self._devices: dict[str, Device] = {}
 
     def open(self) -> Driver:
@@ -36,14 +35,11 @@ class NvmlSource:
             binding_path=pynvml.__file__,
         )
 
-    def list_gpus(self) -> dict[str, Vendor]:
-        for index in range(units.within(call("nvmlDeviceGetCount"), 0, 1024)):
-            if index not in self._addresses_by_index:
-                # The count includes GPUs that are lost or forbidden. The PCI bus still names those.
-                with suppress(SourceError):
-                    pci_info = call("nvmlDeviceGetPciInfo", call("nvmlDeviceGetHandleByIndex", index))
-                    self._addresses_by_index[index] = pci_address(pci_info)
-        return dict.fromkeys(self._addresses_by_index.values(), "nvidia")
+    def count(self) -> int:
+        return units.within(int(call("nvmlDeviceGetCount")), 0, 1024)
+
+    def identify(self, index: str) -> dict[str, Vendor]:
+        return {pci_address(call("nvmlDeviceGetPciInfo", call("nvmlDeviceGetHandleByIndex", int(index)))): "nvidia"}
 
     def read(self, address: str) -> Gpu:
         device = self._devices.get(address)
@@ -56,6 +52,9 @@ class NvmlSource:
             del self._devices[address]
             device.release()
             raise
+
+    def occupancy(self, address: str) -> Occupancy:
+        return read_occupancy(call("nvmlDeviceGetHandleByPciBusId", address))
 
     def close(self) -> None:
         call("nvmlShutdown")

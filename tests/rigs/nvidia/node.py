@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.rigs.exporter import Node
 from tests.rigs.files import pci_device, put
 from tests.rigs.nvidia.profiles import MIB, PROFILES
-from tests.rigs.tools import compiled
+from tests.rigs.tools import compiled, conda_package
 
 HERE = Path(__file__).parent
 SCENARIO_SOURCES = [HERE / "scenario.c", HERE / "scenario.h"]
@@ -19,10 +19,22 @@ def header_folder(distribution, header):
     return next(Path(file.locate()).parent for file in metadata.files(distribution) if file.name == header)
 
 
-def stand_in_nvml(*flags):
-    include = header_folder("nvidia-nvml-dev", "nvml.h")
+def stand_in(source, name, includes, *flags):
     quiet = ["-Wno-deprecated-declarations", "-Wno-unused-result"]
-    return compiled([HERE / "nvml.c", *SCENARIO_SOURCES], ["libnvidia-ml.so.1"], f"-I{include}", *quiet, *flags)
+    return compiled([HERE / source, *SCENARIO_SOURCES], [name], *(f"-I{path}" for path in includes), *quiet, *flags)
+
+
+def stand_in_nvml(*flags):
+    return stand_in("nvml.c", "libnvidia-ml.so.1", [header_folder("nvidia-nvml-dev", "nvml.h")], *flags)
+
+
+def stand_in_cuda():
+    return stand_in("cuda.c", "libcuda.so.1", [header_folder("nvidia-cuda-runtime", "cuda.h")])
+
+
+def stand_in_cufft():
+    cufft_headers = next(conda_package("libcufft-dev").rglob("cufft.h")).parent
+    return stand_in("cufft.c", "libcufft.so.12", [header_folder("nvidia-cuda-runtime", "cuda.h"), cufft_headers])
 
 
 def scenario_lines(keys):
@@ -35,7 +47,7 @@ def scenario_lines(keys):
 
 
 class NvidiaNode(Node):
-    def __init__(self, folder, model="H100", count=8, old_driver=False):
+    def __init__(self, folder, model="H100", count=8, old_driver=False, cuda=False):
         super().__init__(folder)
         profile = PROFILES[model]
         self.scenario = folder / "nvml.scenario"
@@ -66,7 +78,8 @@ class NvidiaNode(Node):
         for address in self.addresses:
             pci_device(self.sysfs, address, "0x10de", "0x030200", "nvidia")
         library = stand_in_nvml("-DOLD_DRIVER") if old_driver else stand_in_nvml()
-        self.environment |= {"LD_LIBRARY_PATH": str(library), "STAND_IN_SCENARIO": str(self.scenario)}
+        libraries = [library, stand_in_cuda(), stand_in_cufft()] if cuda else [library]
+        self.environment |= {"LD_LIBRARY_PATH": ":".join(map(str, libraries)), "STAND_IN_SCENARIO": str(self.scenario)}
         self.write()
 
     def write(self):

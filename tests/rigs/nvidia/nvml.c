@@ -146,7 +146,7 @@ NUMBER(FanSpeed, unsigned) NUMBER(PowerUsage, unsigned) NUMBER(EnforcedPowerLimi
 NUMBER(TotalEnergyConsumption, unsigned long long) NUMBER(CurrentClocksThrottleReasons, unsigned long long)
 NUMBER(CurrPcieLinkGeneration, unsigned) NUMBER(CurrPcieLinkWidth, unsigned) NUMBER(PcieReplayCounter, unsigned)
 NUMBER(MaxPcieLinkGeneration, unsigned) NUMBER(MaxPcieLinkWidth, unsigned)
-NUMBER(MaxMigDeviceCount, unsigned) NUMBER(GpuInstanceId, unsigned)
+NUMBER(ComputeMode, nvmlComputeMode_t) NUMBER(MaxMigDeviceCount, unsigned) NUMBER(GpuInstanceId, unsigned)
 NUMBER_BY(Temperature, nvmlTemperatureSensors_t, unsigned)
 NUMBER_BY(TemperatureThreshold, nvmlTemperatureThresholds_t, unsigned)
 NUMBER_BY(ClockInfo, nvmlClockType_t, unsigned) NUMBER_BY(MaxClockInfo, nvmlClockType_t, unsigned)
@@ -194,6 +194,25 @@ nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t device, unsigned l
     LOOK_UP(3, "NvLinkRemotePciInfo/%u", link);
     return fill_pci(pci, n);
 }
+
+/* The key holds a pid and its bytes of memory for each process. A MIG instance's id may follow in `ProcessInstance`. */
+#define PROCESSES(name) \
+    nvmlReturn_t nvmlDeviceGet##name##_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *out) { \
+        LOOK_UP(2 * MAX_PROCESSES, #name); \
+        return list_processes(n, count, out); }
+enum { MAX_PROCESSES = 16 };
+
+static nvmlReturn_t list_processes(const unsigned long long *n, unsigned *count, nvmlProcessInfo_t *out) {
+    unsigned room = *count;
+    for (*count = 0; *count < MAX_PROCESSES && n[0]; ++*count, n += 2) {
+        unsigned long long instance = 0xFFFFFFFF;
+        scenario_numbers(&instance, 1, "ProcessInstance/%llu", n[0]);
+        if (*count < room) out[*count] = (nvmlProcessInfo_t){n[0], n[1], instance, 0};
+    }
+    return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : 0;
+}
+
+PROCESSES(ComputeRunningProcesses) PROCESSES(GraphicsRunningProcesses) PROCESSES(MPSComputeRunningProcesses)
 
 /* The key holds the value and then its type. */
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *fields) {

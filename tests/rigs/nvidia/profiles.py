@@ -39,6 +39,8 @@ def card(name, architecture, capability, memory_mib, celsius, watts, limit_watts
         "CurrentClocksEventReasons": 0x1,
         "CurrentClocksThrottleReasons": 0x1,
         "PcieReplayCounter": 0,
+        "ComputeMode": 0,
+        "ComputeRunningProcesses": (),
         **field("PERF_POLICY_POWER", 0),
         **field("PERF_POLICY_THERMAL", 0),
     }

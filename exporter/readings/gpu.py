@@ -1,41 +1,8 @@
-"""What the sources read, as frozen records.
-
-A field's name carries its unit. Unknown is None, or a missing key. A field whose name ends in `_total` is a counter,
-and `sampling.continuity` keeps it from falling on a glitch.
-"""
+"""One reading of a GPU."""
 
 from typing import Literal
 
-from msgspec import Struct
-
-Vendor = Literal["amd", "nvidia"]
-Reason = Literal[
-    "unsupported",
-    "no_permission",
-    "garbage",
-    "error",
-    "unknown_table",
-    "asleep",
-    "lost",
-    "not_found",
-    "reset_required",
-    "no_library",
-    "no_driver",
-    "version_mismatch",
-    "timeout",
-    "crashed",
-]
-
-
-class Record(Struct, frozen=True, omit_defaults=True):
-    pass
-
-
-class Failure(Record, frozen=True):
-    reason: Reason
-    detail: str = ""
-    stuck_call: str = ""
-    stuck_seconds: float | None = None
+from exporter.readings.base import Failure, Record
 
 
 class Driver(Record, frozen=True):
@@ -153,56 +120,12 @@ FABRIC_STATES = ("not_started", "in_progress", "completed", "failed")
 FABRIC_HEALTH = ("healthy", "unhealthy", "limited")
 
 
-class BusDevice(Record, frozen=True):
-    vendor: Vendor
-    kernel_driver: str
+class Occupancy(Record, frozen=True):
+    """Whether anyone else is using a GPU, or would be in the way."""
 
-    @property
-    def passed_through(self) -> bool:
-        """Whether it is set aside for a virtual machine, and so is not this host's to read."""
-        return "vfio" in self.kernel_driver or self.kernel_driver in ("pci-stub", "pciback", "gim")
-
-
-class GpuStatus(Record, frozen=True):
-    """A GPU that should be there, with this reading of it or the reason why there is none."""
-
-    address: str
-    vendor: Vendor
-    identity: Identity
-    source: str = ""
-    reading: Gpu | None = None
-    failure: Failure | None = None
-
-
-class SourceStatus(Record, frozen=True):
-    """How a source did, as a whole (no target) or for one target."""
-
-    source: str
-    target: str = ""
-    failure: Failure | None = None
-    duration_seconds: float | None = None
-    driver: Driver | None = None
-    needed: bool = True
-
-
-class ProcessUsage(Record, frozen=True):
-    """The exporter and its workers together."""
-
-    start_time_seconds: float
-    cpu_seconds: float
-    resident_bytes: int
-    open_fds: int
-    threads: int
     processes: int
-
-
-class Snapshot(Record, frozen=True):
-    taken_at_seconds: float
-    gpus: tuple[GpuStatus, ...] = ()
-    bus: dict[str, BusDevice] | None = None
-    sources: tuple[SourceStatus, ...] = ()
-    source_errors: dict[tuple[str, str, str], int] = {}
-    usage: ProcessUsage | None = None
-    simulated: bool = False
-    partial: bool = False
-    reload_error: str = ""
+    busy: bool
+    memory: Memory | None
+    exclusive: bool
+    mig: bool
+    mps: bool

@@ -1,0 +1,48 @@
+"""Prints results for a person, or as JSON."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from textwrap import indent
+
+from msgspec import json
+
+from exporter.checks.model import Result, worst_first
+
+COLOURS = {"ok": "32", "warn": "33", "error": "1;31", "unknown": "36", "heading": "1", "faint": "2"}
+
+
+def styled(text: str, style: str) -> str:
+    in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return f"\033[{COLOURS[style]}m{text}\033[0m" if in_colour else text
+
+
+def inert(text: str) -> str:
+    """Spells out whatever a terminal would act on."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def say(line: str = "") -> None:
+    encoding = sys.stdout.encoding
+    print(line.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def print_json(document: object) -> None:
+    sys.stdout.buffer.write(json.format(json.encode(document)) + b"\n")
+
+
+def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
+    cells = [[inert(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def print_results(results: Iterable[Result]) -> None:
+    """Problems come first, each with its fix."""
+    ordered = worst_first(results)
+    for result in (result for result in ordered if result.status != "ok"):
+        say(f"{styled(result.status.upper().ljust(7), result.status)}  {result.name}  {inert(result.target)}".rstrip())
+        say(indent(inert(result.message), " " * 9))
+        say(indent("\n".join(map(inert, result.suggestion.split("\n"))), " " * 9) + "\n")
+    for line in aligned([result.name, result.target, result.message] for result in ordered if result.status == "ok"):
+        say(f"{styled('OK'.ljust(7), 'ok')}  {line}")

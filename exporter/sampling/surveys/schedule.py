@@ -1,0 +1,90 @@
+"""Runs the surveys, and keeps what they last found until it expires."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import asdict
+
+from exporter.config import Config
+from exporter.readings.base import Failure
+from exporter.readings.gpu import Occupancy
+from exporter.readings.snapshot import Snapshot, SourceStatus, Surveys
+from exporter.sampling.errands import Errands
+from exporter.sampling.worker import Outcome
+
+# A survey has timeouts of its own, so only a fault in the exporter lets its findings grow this old.
+EXPIRY_INTERVALS = 3
+EXPIRY_MARGIN_SECONDS = 300
+
+
+class Tools(NamedTuple):
+    errands: Errands
+    recent_snapshot: Callable[[], Awaitable[Snapshot]]
+    occupancy: Callable[[str], Awaitable[Outcome[Occupancy]]]
+
+
+class Survey(Protocol):
+    name: str
+
+    def settings(self, config: Config) -> object:
+        """What it depends on. A reload that changes this starts it afresh."""
+
+    def interval_seconds(self, config: Config) -> float | None:
+        """None if it is off."""
+
+    async def take(self, config: Config) -> Surveys:
+        """Sets its own fields, and leaves the others."""
+
+
+class Findings(NamedTuple):
+    found: Surveys
+    status: SourceStatus
+    expires_at: float
+
+
+class Schedule:
+    def __init__(self, surveys: Iterable[Survey]) -> None:
+        self._surveys = list(surveys)
+        self._loops: dict[str, tuple[object, asyncio.Task[None]]] = {}
+        self._findings: dict[str, Findings] = {}
+
+    def current(self) -> tuple[Surveys, list[SourceStatus]]:
+        fresh = [findings for findings in self._findings.values() if findings.expires_at > time.monotonic()]
+        fields = {name: value for it in fresh for name, value in asdict(it.found).items() if value is not None}
+        return Surveys(**fields), sorted((findings.status for findings in fresh), key=lambda status: status.source)
+
+    async def run_once(self, config: Config, names: Iterable[str]) -> None:
+        await asyncio.gather(*(self._take(survey, config) for survey in self._surveys if survey.name in names))
+
+    def follow(self, config: Config) -> None:
+        """Starts, restarts or stops each survey to match the config."""
+        for survey in self._surveys:
+            settings = survey.settings(config)
+            if survey.name not in self._loops or self._loops[survey.name][0] != settings:
+                self.stop(survey.name)
+                self._findings.pop(survey.name, None)
+                self._loops[survey.name] = settings, asyncio.create_task(self._repeat(survey, config))
+
+    def stop(self, *names: str) -> None:
+        for name in names or list(self._loops):
+            if name in self._loops:
+                self._loops.pop(name)[1].cancel()
+
+    async def _repeat(self, survey: Survey, config: Config) -> None:
+        while interval := survey.interval_seconds(config):
+            await self._take(survey, config)
+            await asyncio.sleep(interval)
+
+    async def _take(self, survey: Survey, config: Config) -> None:
+        if not (interval := survey.interval_seconds(config)):
+            return
+        started, found, failure = time.monotonic(), Surveys(), None
+        try:
+            found = await survey.take(config)
+        except Exception as error:  # noqa: BLE001 - a broken survey must cost only its own findings
+            failure = Failure("error", ascii(error))
+        status = SourceStatus(survey.name, failure=failure, duration_seconds=time.monotonic() - started)
+        expires_at = time.monotonic() + interval * EXPIRY_INTERVALS + EXPIRY_MARGIN_SECONDS
+        self._findings[survey.name] = Findings(found, status, expires_at)

@@ -84,6 +84,12 @@ def test_each_users_cache_is_seen_through_its_own_identity_mounts_and_environmen
     assert page.value("check_status", target="workload:4243:cuda") == 0
 
 
+def test_a_container_with_no_user_variable_has_its_name_from_its_own_password_file(workloads, space):
+    space.shell("cd /var/tmp; echo ann:x:4242:4242::/var/tmp/ann:/bin/sh >passwd; mkdir torchinductor_ann")
+    workloads.start(HOME="/var/tmp/ann", TMPDIR="/var/tmp", setup="mount --bind /var/tmp/passwd /etc/passwd")
+    assert found(workloads.read()) == {("workload:4242:inductor", "unwritable")}
+
+
 def test_the_report_holds_only_enums_and_numbers(workloads):
     workloads.start(CUDA_CACHE_PATH=f"/var/tmp/ann/{SECRET}/x", CUDA_CACHE_MAXSIZE=SECRET, USER=SECRET)
     assert found(workloads.read()) == {("workload:4242:cuda", "maxsize_invalid")}
@@ -135,7 +141,7 @@ def test_only_cache_variables_are_kept_from_an_environment():
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "does not exist"), ("{", "garbage"), (json.dumps({"version": 1, "expires_at": 0}), "is stale")],
+    [(None, "does not exist"), ("{", "truncated"), (json.dumps({"version": 1, "expires_at": 0}), "is stale")],
 )
 def test_a_missing_damaged_or_stale_report_is_unknown(bare, content, cause):
     report = bare.folder / "report.json"

@@ -108,6 +108,8 @@ def test_an_idle_mps_daemon_and_gpus_that_are_not_the_callers_are_left_alone(nod
     (node.folder / "mps").mkdir()
     (node.folder / "mps/control").touch()
     assert probe(node)[1].items() >= {"gpu": node.addresses[1], "reason": "mps"}.items()
+    node.fault("error 999", node.addresses[0])
+    assert probe(node)[1] is None
     assert node.calls("cu") == []
 
 

@@ -40,7 +40,7 @@ def test_routes(h100):
     assert daemon.get("/-/healthy").status == daemon.get("/-/ready").status == 200
     health = daemon.health()
     assert {tuple(check) for check in health["checks"]} == {
-        ("name", "target", "status", "message", "suggestion", "action")
+        ("name", "target", "status", "message", "suggestion", "action", "advisory")
     }
     html = daemon.get("/").read().decode()
     assert 'href="metrics"' in html

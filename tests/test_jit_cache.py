@@ -2,9 +2,11 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
+from exporter.sampling.errands import MAX_ABANDONED
 from tests.rigs.namespace import require_root
 
 CACHE = "/var/tmp/home/.nv/ComputeCache"
@@ -120,6 +122,25 @@ def test_a_lock_is_stuck_only_while_another_keeps_waiting_and_judging_leaves_it_
     assert problems(judge(bare)) == set()
 
 
+def test_a_lock_that_is_busy_but_changes_hands_is_not_stuck(bare, space):
+    space.shell(f"mkdir -p {CACHE}")
+    turns = "fcntl.lockf(file, fcntl.LOCK_EX); time.sleep(0.003); fcntl.lockf(file, fcntl.LOCK_UN); time.sleep(0.0001)"
+    code = f"import fcntl, time\nfile = open('{CACHE}/index', 'a'); print(flush=True)\nwhile True: {turns}"
+    for _ in range(8):
+        space.start(sys.executable, "-c", code)
+    assert [problems(judge(bare)) for _ in range(3)] == [set()] * 3
+
+
+def test_caches_stay_unresponsive_when_so_many_hang_that_no_worker_is_started(bare, space):
+    space.fuse("/var/tmp/hung", "hang")
+    paths = [{"path": f"/var/tmp/hung/{number}", "user": "0"} for number in range(MAX_ABANDONED)]
+    daemon = bare.serve(jit_cache=ON | {"paths": paths, "timeout": 0.5})
+    for size in (1, 2, 3):
+        space.shell(f"mkdir -p {CACHE}; truncate -s {size} {CACHE}/entry")
+        page = daemon.scrape_until(lambda page: page.value("jit_cache_size_bytes", cache="self:cuda") == size)  # noqa: B023
+    assert sum(page.by("cache", "jit_cache_problem", problem="unresponsive").values()) == MAX_ABANDONED
+
+
 def test_a_lock_whose_waiters_cannot_be_seen_is_stuck_if_it_never_changes_hands(bare, space):
     space.shell(f"mkdir -p {CACHE}")
     space.lock(f"{CACHE}/index")
@@ -231,6 +252,12 @@ def test_exec_moves_an_unusable_cache_and_says_why(bare, space):
     assert path == PRIVATE
     assert "neither CUDA_CACHE_PATH nor HOME is set" in said
     assert space.shell(f"stat -c %a {PRIVATE}") == "700\n"
+
+
+def test_exec_does_not_become_the_first_to_wait_for_a_held_lock(bare, space):
+    space.shell(f"mkdir -p {CACHE}")
+    space.lock(f"{CACHE}/index")
+    assert run_exec(bare)[0] == PRIVATE
 
 
 def test_exec_does_not_wait_on_a_hung_home(bare, space):

@@ -41,6 +41,8 @@ def test_golden_pages(make_node, request, name):
     # Two GPUs show every kind of series, and keep the page short enough to review.
     text = node.read(sampling={"ignore_gpus": node.addresses[2:]}).text
     run(prometheus_program("promtool"), "check", "metrics", input=text)
+    # Facts of the test machine have no place in the page that is kept.
+    text = re.sub(r'(?m)^.*(gpunode_node_|check="cpu_extensions").*\n', "", text)
     golden = ROOT / f"tests/golden/{name}.prom"
     if request.config.getoption("--update"):
         golden.write_text(VARYING.sub(r"\1 0", text))

@@ -78,7 +78,9 @@ def problem_check(problem: Problem) -> Check:
         for cache in snapshot.surveys.caches or ():
             if problem in cache.judgement.found:
                 message = problem_message(cache, problem)
-                yield Opinion(PROBLEMS[problem].status, message, suggestion(cache, problem), cache.name)
+                # No job depends on the daemon's own cache.
+                status = "warn" if cache.origin == "self" and not snapshot.for_a_person else PROBLEMS[problem].status
+                yield Opinion(status, message, suggestion(cache, problem), cache.name)
 
     status, cause = PROBLEMS[problem]
     return Check(f"jit_cache_{problem}", f"Appears, as {status}, only for a cache that {cause}.", judge)

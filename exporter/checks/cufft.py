@@ -22,7 +22,7 @@ SKIPS = {
         "pip install nvidia-cufft (nvidia-cufft-cu12 for CUDA 12), or set cufft.library.",
     ),
 }
-FAILURES = {
+CUDA_FIXES = {
     "system_not_ready": "Start the fabric manager: sudo systemctl start nvidia-fabricmanager",
     "driver_mismatch": "libcuda and the kernel module differ. Reload the module or reboot.",
     "stub_library": "Take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH.",
@@ -37,14 +37,16 @@ def is_sensitive(probe: Probe, config: Config) -> bool | None:
 
 @check("cufft_plan")
 def cufft_plan(snapshot: Snapshot, config: Config) -> Iterator[Opinion]:
-    """A cuFFT plan with a primed cache is no slower than `cufft.slow_above`. A skipped probe is unknown."""
+    """A cuFFT plan with a primed cache is no slower than `cufft.slow_above`. With no recent time it is unknown."""
     for probe in snapshot.surveys.probes or ():
         yield _judge(probe, config)._replace(target=probe.gpu)
 
 
 def _judge(probe: Probe, config: Config) -> Opinion:
     if probe.outcome == "failed":
-        suggestion = FAILURES.get(probe.reason, "Check that a CUDA program runs on this GPU, and read the kernel log.")
+        suggestion = CUDA_FIXES.get(
+            probe.reason, "Check that a CUDA program runs on this GPU, and read the kernel log."
+        )
         return Opinion("warn", f"The cuFFT probe failed at the stage {probe.stage}: {probe.detail}", suggestion)
     if probe.warm_seconds is None:
         why, suggestion = SKIPS[probe.reason]

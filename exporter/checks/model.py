@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from exporter.config import Config
-from exporter.readings.snapshot import Snapshot
+from exporter.readings.snapshot import GpuStatus, Snapshot
 
 Status = Literal["ok", "warn", "error", "unknown"]
 STATUS_CODES: dict[Status, int] = {"ok": 0, "warn": 1, "error": 2, "unknown": 3}
@@ -18,6 +18,8 @@ class Opinion(NamedTuple):
     message: str
     suggestion: str = ""
     target: str = ""
+    # An unknown that is a standing limit of the node, and leaves the overall status alone.
+    advisory: bool = False
 
 
 class Check(NamedTuple):
@@ -33,6 +35,7 @@ class Result(Struct, frozen=True):
     message: str
     suggestion: str = ""
     action: str = "none"
+    advisory: bool = False
 
 
 def check(name: str) -> Callable[[Callable[[Snapshot, Config], Iterable[Opinion]]], Check]:
@@ -41,7 +44,7 @@ def check(name: str) -> Callable[[Callable[[Snapshot, Config], Iterable[Opinion]
 
 
 def overall(results: Iterable[Result]) -> Status:
-    return min((result.status for result in results), key=WORST_FIRST.index, default="unknown")
+    return min((result.status for result in results if not result.advisory), key=WORST_FIRST.index, default="unknown")
 
 
 def worst_first(results: Iterable[Result]) -> list[Result]:
@@ -51,3 +54,9 @@ def worst_first(results: Iterable[Result]) -> list[Result]:
 def size_in_words(size_bytes: float) -> str:
     power = min(max(int(size_bytes).bit_length() - 1, 0) // 10, 4)
     return f"{size_bytes / 1024**power:.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def gpu_kinds(snapshot: Snapshot) -> list[GpuStatus]:
+    """One GPU of each model, and a readable one where there is one."""
+    known = sorted((gpu for gpu in snapshot.gpus if gpu.identity.model), key=lambda gpu: gpu.reading is not None)
+    return list({gpu.identity.model: gpu for gpu in known}.values())

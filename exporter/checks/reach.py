@@ -28,6 +28,8 @@ SUGGESTIONS: dict[tuple[Vendor | None, Reason], str] = {
 
 
 def explain(failure: Failure) -> str:
+    if failure.reason in ("error", "garbage", "not_found") and failure.detail:
+        return failure.detail
     reason = failure.reason.replace("_", " ")
     return f"{reason} ({failure.detail})" if failure.detail else reason
 
@@ -59,8 +61,10 @@ def gpu_readable(snapshot: Snapshot, config: Config) -> Iterator[Opinion]:
     """Each GPU answered this reading. It is a warning if part of the answer was an error or garbage."""
     for gpu in snapshot.gpus:
         if gpu.failure:
-            message = f"It cannot be read: {explain(gpu.failure)}"
-            yield Opinion("error", message, suggest(gpu.vendor, gpu.failure), gpu.address)
+            failure, device = gpu.failure, (snapshot.bus or {}).get(gpu.address)
+            if device and not device.kernel_driver and failure.reason != "no_driver":
+                failure = Failure("no_driver", f"no kernel driver is bound to it; {failure.detail}")
+            yield Opinion("error", f"It cannot be read: {explain(failure)}", suggest(gpu.vendor, failure), gpu.address)
         elif gpu.reading:
             gaps = {part: gap for part, gap in gpu.reading.gaps.items() if gap.reason != "unsupported"}
             # Counters in doubt are settled by the next reading, and are nothing for a person to act on.

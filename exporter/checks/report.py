@@ -3,12 +3,28 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from exporter.checks import caches, cufft, reach
-from exporter.checks.model import Check, Result, overall, worst_first
+from msgspec import Struct, field
+
+from exporter.checks import blind_spots, caches, cufft, environments, host, hub, models, reach
+from exporter.checks.model import Check, Result, Status, overall, worst_first
+from exporter.checks.node_report import NodeReport, node_report
 from exporter.config import Config
 from exporter.readings.snapshot import Snapshot
 
-ALL_CHECKS: tuple[Check, ...] = (*reach.CHECKS, *caches.CHECKS, *cufft.CHECKS)
+ALL_CHECKS: tuple[Check, ...] = tuple(
+    check
+    for subject in (reach, host, caches, cufft, hub, environments, models, blind_spots)
+    for check in subject.CHECKS
+)
+
+
+class Summary(Struct):
+    """The JSON of /health and of `doctor`."""
+
+    status: Status
+    checks: list[Result]
+    simulated: bool = False
+    node: NodeReport = field(default_factory=NodeReport)
 
 
 class Report(NamedTuple):
@@ -16,13 +32,10 @@ class Report(NamedTuple):
     results: list[Result]
     config: Config
 
-    def summary(self) -> dict[str, object]:
-        """The JSON of /health."""
-        return {
-            "status": overall(self.results),
-            "checks": worst_first(self.results),
-            "simulated": self.snapshot.simulated,
-        }
+    def summary(self) -> Summary:
+        return Summary(
+            overall(self.results), worst_first(self.results), self.snapshot.simulated, node_report(self.snapshot)
+        )
 
 
 def make_report(snapshot: Snapshot, config: Config, checks: Iterable[Check] = ALL_CHECKS) -> Report:
@@ -31,9 +44,6 @@ def make_report(snapshot: Snapshot, config: Config, checks: Iterable[Check] = AL
 
 def _run(check: Check, snapshot: Snapshot, config: Config) -> list[Result]:
     try:
-        return [
-            Result(check.name, opinion.target, opinion.status, opinion.message, opinion.suggestion)
-            for opinion in check.judge(snapshot, config)
-        ]
+        return [Result(check.name, **opinion._asdict()) for opinion in check.judge(snapshot, config)]
     except Exception as error:  # noqa: BLE001 - a broken check must not take the others with it
         return [Result(check.name, "", "unknown", f"The check failed: {error!r}", "Please report this as a bug.")]

@@ -23,6 +23,8 @@ def run(options: Namespace) -> int:
     configure_logging(config.log)
     if os.geteuid() != 0:
         raise ConfigError("cache-helper must run as root, to see each process's caches as that process does")
+    # The daemon must be able to enter the folder of the report.
+    os.umask(0o022)
     with suppress(asyncio.CancelledError):
         asyncio.run(_keep_reporting(config, once=options.once))
     return 0

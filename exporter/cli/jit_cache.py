@@ -7,10 +7,10 @@ from argparse import Namespace
 from msgspec import to_builtins
 
 from exporter.checks import caches, cufft
-from exporter.checks.model import STATUS_CODES, Result, overall
+from exporter.checks.model import STATUS_CODES, Result, overall, worst_first
 from exporter.checks.report import make_report
 from exporter.cli.settings import read_settings
-from exporter.cli.terminal import print_json, print_results
+from exporter.cli.terminal import print_json, print_passed, print_problems
 from exporter.config import Config
 from exporter.readings.snapshot import Snapshot, Surveys
 from exporter.sampling.sampler import Sampler
@@ -31,7 +31,9 @@ NO_GPU = Result(
 def run(options: Namespace) -> int:
     config = read_settings(options)
     surveys = asyncio.run(_survey(config, probe=options.probe))
-    report = make_report(Snapshot(time.time(), surveys=surveys), config, (*caches.CHECKS, *cufft.CHECKS))
+    report = make_report(
+        Snapshot(time.time(), surveys=surveys, for_a_person=True), config, (*caches.CHECKS, *cufft.CHECKS)
+    )
     if surveys.probes == ():
         report.results.append(NO_GPU)
     if options.json:
@@ -39,23 +41,21 @@ def run(options: Namespace) -> int:
             {"name": cache.name, "path": cache.path, "user": cache.user, **to_builtins(cache.judgement)}
             for cache in surveys.caches or ()
         ]
-        print_json(report.summary() | {"caches": listed, "probes": surveys.probes or ()})
+        checks = {"status": overall(report.results), "checks": worst_first(report.results)}
+        print_json(checks | {"caches": listed, "probes": surveys.probes or ()})
     else:
-        print_results(report.results)
+        print_problems(report.results)
+        print_passed(report.results)
     return STATUS_CODES[overall(report.results)]
 
 
 async def _survey(config: Config, *, probe: bool) -> Surveys:
-    sampler = Sampler(config)
+    sampler = Sampler(config, for_a_person=True)
     try:
         subject = Subject("self", usual_kinds(sampler.vendors_on_bus()))
         judged = tuple(await CacheJudge(sampler.tools.errands).judge(subject, config))
         if not probe:
             return Surveys(caches=judged)
-        await sampler.warm_up()
-        # The point is to time what the caller's own programs would get, so a bad cache is not replaced.
-        return Surveys(
-            caches=judged, probes=(await CufftSurvey(sampler.tools, may_move_cache=False).take(config)).probes
-        )
+        return Surveys(caches=judged, probes=(await CufftSurvey(sampler.tools).take(config)).probes)
     finally:
         await sampler.close()

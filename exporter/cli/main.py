@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -75,6 +76,17 @@ def make_parser() -> Parser:
     metrics.add_argument("--output", type=Path, metavar="FILE", help="replace this file atomically instead of printing")
     check_config = command("check-config", "validate a config file, and print the settings in effect")
     check_config.add_argument("config_file", type=Path, metavar="FILE")
+    doctor = command(
+        "doctor", "report on the node, and run every check", _reading_flags, _json_flag, mistake_code=UNKNOWN
+    )
+    doctor.add_argument("--url", help="show the checks of the daemon at this address instead")
+    doctor.add_argument(
+        "--online", dest="doctor.hub", action="store_const", const=True, help="ask the Hugging Face Hub"
+    )
+    for flag, key, what in (("--python", "doctor.python", "Python environment"), ("--model", "models.paths", "model")):
+        doctor.add_argument(
+            flag, dest=key, action="append", type=_path, metavar="PATH", help=f"a {what} to check; can be repeated"
+        )
     jit_cache = command("jit-cache", "judge your own JIT caches", _config_flags, _json_flag, mistake_code=UNKNOWN)
     jit_cache.add_argument("--probe", action="store_true", help="also time a cuFFT plan on an idle GPU")
     run = command("exec", "run a command, with a private CUDA cache if its own is unusable", mistake_code=EXEC_FAILED)
@@ -91,7 +103,7 @@ def _config_flags(parser: Parser) -> None:
         parser.add_argument(
             f"--path.{name}",
             dest=f"sampling.{name}",
-            type=os.path.abspath,
+            type=_path,
             metavar="DIR",
             help=f"where {name} is mounted (default {default})",
         )
@@ -109,3 +121,11 @@ def _reading_flags(parser: Parser) -> None:
 def _log_flags(parser: Parser) -> None:
     parser.add_argument("--log.level", choices=get_args(LogLevel), help="(default info)")
     parser.add_argument("--log.format", choices=get_args(LogFormat), help="(default console)")
+
+
+def _path(text: str) -> str:
+    """A name with no slash may be a command, such as python3."""
+    if not text.isprintable() or not text:
+        raise argparse.ArgumentTypeError(f"{text!a} is not a printable path")
+    found = text if os.path.lexists(text) or "/" in text else shutil.which(text)
+    return os.path.abspath(found or text)  # noqa: PTH100 - a symlink must stay one

@@ -10,7 +10,8 @@ from exporter.cli.settings import read_settings
 from exporter.collectors.page import Renderer
 from exporter.sources.atomic import replace_file
 
-QUICK_SURVEYS = ("jit_cache", "demo_surveys")
+# This may run every few seconds, which is too often for anything that calls CUDA or the Hub.
+QUICK_SURVEYS = ("host", "jit_cache", "hf_cache", "environments", "models", "demo_surveys")
 
 
 def run(options: Namespace) -> int:

@@ -1,22 +1,37 @@
 """A single reading, for the commands that do not serve."""
 
 import asyncio
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 
 from exporter.config import Config
 from exporter.readings.snapshot import Snapshot
 from exporter.sampling.sampler import Sampler
 
+PROGRESS_SECONDS = 0.5
 
-def read_once(config: Config, surveys: Iterable[str], *, simulated: bool) -> Snapshot:
+
+def read_once(
+    config: Config,
+    surveys: Iterable[str],
+    *,
+    simulated: bool,
+    for_a_person: bool = False,
+    on_wait: Callable[[list[str]], None] = lambda _: None,
+) -> Snapshot:
+    """The surveys run beside the reading. One that has not finished by `doctor.deadline` is reported as such."""
+
     async def read() -> Snapshot:
-        sampler = Sampler(config, simulated=simulated)
+        deadline = time.monotonic() + config.doctor.deadline
+        sampler = Sampler(config, simulated=simulated, for_a_person=for_a_person)
         try:
-            await sampler.warm_up()
-            snapshot = await sampler.snapshot()
-            await sampler.surveys.run_once(config, surveys)
-            return sampler.with_surveys(snapshot)
+            reading = asyncio.create_task(sampler.first_snapshot(), name="GPUs")
+            pending: set[asyncio.Task[object]] = {reading, *sampler.surveys.start_once(config, surveys)}
+            while pending and (time.monotonic() < deadline or reading in pending):
+                _, pending = await asyncio.wait(pending, timeout=PROGRESS_SECONDS)
+                on_wait(sorted(task.get_name() for task in pending))
+            return sampler.with_surveys(reading.result())
         finally:
-            await sampler.close()
+            await sampler.close(grace_seconds=0.5)
 
     return asyncio.run(read())

@@ -77,7 +77,7 @@ class Daemon:
         return self._page
 
     async def _keep_reading(self) -> None:
-        await self._sampler.warm_up()
+        await self._sampler.first_snapshot()
         gpus = (await self._current_page()).report.snapshot.gpus
         self._sampler.surveys.follow(self._sampler.config)
         self._ready = True

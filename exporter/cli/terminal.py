@@ -37,12 +37,22 @@ def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def print_results(results: Iterable[Result]) -> None:
-    """Problems come first, each with its fix."""
-    ordered = worst_first(results)
-    for result in (result for result in ordered if result.status != "ok"):
-        say(f"{styled(result.status.upper().ljust(7), result.status)}  {result.name}  {inert(result.target)}".rstrip())
+def print_problems(results: Iterable[Result]) -> None:
+    for result in worst_first(result for result in results if result.status != "ok"):
+        title = f"{inert(result.name)}  {inert(result.target)}".rstrip()
+        say(f"{styled(result.status.upper().ljust(7), result.status)}  {title}")
         say(indent(inert(result.message), " " * 9))
         say(indent("\n".join(map(inert, result.suggestion.split("\n"))), " " * 9) + "\n")
-    for line in aligned([result.name, result.target, result.message] for result in ordered if result.status == "ok"):
-        say(f"{styled('OK'.ljust(7), 'ok')}  {line}")
+
+
+def print_passed(results: Iterable[Result]) -> None:
+    """A check that says the same of several targets gets one line."""
+    targets: dict[tuple[str, str], list[str]] = {}
+    for result in results:
+        if result.status == "ok":
+            targets.setdefault((result.name, result.message), []).append(result.target)
+    rows = (
+        [name, f"{len(them)} targets" if len(them) > 1 else them[0], text] for (name, text), them in targets.items()
+    )
+    for line in aligned(rows):
+        say(f"{styled('OK', 'ok')}  {line}")

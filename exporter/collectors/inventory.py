@@ -78,6 +78,7 @@ class InventoryCollector(Subject):
             "gpus_on_bus", "GPUs on the PCI bus, less those set aside for virtual machines.", _on_bus, ("vendor",)
         ),
         per_gpu("gpu_compute_capability", "CUDA compute capability, such as 9.0 (NVIDIA).", _compute_capability),
+        per_gpu("gpu_mig_enabled", "1 if MIG is on (NVIDIA).", lambda gpu: gpu.mig_enabled),
         per_partition(
             "gpu_partition_info",
             "A MIG GPU instance, or an AMD compute partition. A card in one piece has none.",

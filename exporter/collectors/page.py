@@ -15,6 +15,7 @@ from exporter.collectors.health import HealthCollector
 from exporter.collectors.interconnect import LinkCollector, PcieCollector
 from exporter.collectors.inventory import InventoryCollector
 from exporter.collectors.load import LoadCollector
+from exporter.collectors.readiness import ModelCollector, ReadinessCollector
 from exporter.collectors.reliability import ReliabilityCollector
 from exporter.collectors.thermal import ThermalCollector
 
@@ -27,6 +28,8 @@ COLLECTORS: tuple[type[Subject], ...] = (
     PcieCollector,
     CacheCollector,
     CufftCollector,
+    ReadinessCollector,
+    ModelCollector,
     HealthCollector,
     SourceCollector,
     ExporterCollector,

@@ -138,6 +138,36 @@ class Cufft(Section, frozen=True):
             raise ValueError("shape must be three numbers from 2 to 512")
 
 
+class Doctor(Section, frozen=True):
+    deadline: Annotated[PositiveDuration, about("How long `doctor` and `metrics` wait for their slow checks.")] = 15.0
+    interval: Annotated[PositiveDuration, about("How often the daemon looks at `hf_cache` and `python`.")] = 600.0
+    timeout: Annotated[PositiveDuration, about("How long one folder, environment or model has to answer.")] = 10.0
+    cuda_init: Annotated[bool, about("Whether to try `cuInit`, which makes no context.")] = True
+    cuda_init_interval: Annotated[PositiveDuration, about("How often. A failure is tried again each minute.")] = 3600.0
+    min_compute_capability: Annotated[float, about("An NVIDIA GPU below this gets a warning.")] = 7.0
+    hf_cache: Annotated[
+        AbsolutePath | None,
+        about("The Hugging Face cache. Unset, `doctor` checks the caller's, and the daemon checks none."),
+    ] = None
+    min_free_gib: Annotated[float, about("Less free space than this for that cache gets a warning.")] = 10.0
+    hub: Annotated[bool, about("Whether to ask the Hugging Face Hub. Nothing else uses the network.")] = False
+    hub_model: Annotated[str, about("The gated model that the token is tried on.")] = "meta-llama/Llama-3.2-1B"
+    hub_interval: Annotated[PositiveDuration, about("How often the daemon asks, give or take a fifth.")] = 3600.0
+    python: Annotated[
+        tuple[AbsolutePath, ...], about("Python environments to check: an interpreter, or its environment's folder.")
+    ] = ()
+    require_flash_attention: Annotated[
+        tuple[Literal[2, 3], ...], about("Versions whose absence is an error, on GPUs that support them.")
+    ] = ()
+
+
+class Models(Section, frozen=True):
+    paths: Annotated[
+        tuple[AbsolutePath, ...], about("Model folders, or `models--*` folders of a Hugging Face cache.")
+    ] = ()
+    interval: Annotated[PositiveDuration, about("How often the daemon reads them.")] = 3600.0
+
+
 class Config(Section, frozen=True):
     web: Web = field(default_factory=Web)
     log: Log = field(default_factory=Log)
@@ -146,3 +176,5 @@ class Config(Section, frozen=True):
     nvidia: Nvidia = field(default_factory=Nvidia)
     jit_cache: JitCache = field(default_factory=JitCache)
     cufft: Cufft = field(default_factory=Cufft)
+    doctor: Doctor = field(default_factory=Doctor)
+    models: Models = field(default_factory=Models)

@@ -62,6 +62,7 @@ class Gpu(Record, frozen=True):
     suspended: bool | None = None
 
     memory: Memory | None = None
+    mig_enabled: bool | None = None
     partitions: tuple[Partition, ...] = ()
     utilization_ratio: dict[str, float] = {}
     activity_ratio: dict[str, float] = {}

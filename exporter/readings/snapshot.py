@@ -3,6 +3,7 @@
 from exporter.readings.base import Failure, Record, Vendor
 from exporter.readings.caches import Cache, HelperStatus, Probe
 from exporter.readings.gpu import Driver, Gpu, Identity
+from exporter.readings.software import CudaStart, Environment, Host, Hub, Model, ModelStore
 
 
 class BusDevice(Record, frozen=True):
@@ -35,6 +36,7 @@ class SourceStatus(Record, frozen=True):
     duration_seconds: float | None = None
     driver: Driver | None = None
     needed: bool = True
+    is_survey: bool = False
 
 
 class ProcessUsage(Record, frozen=True):
@@ -54,6 +56,12 @@ class Surveys(Record, frozen=True):
     caches: tuple[Cache, ...] | None = None
     helper: HelperStatus | None = None
     probes: tuple[Probe, ...] | None = None
+    host: Host | None = None
+    cuda: CudaStart | None = None
+    store: ModelStore | None = None
+    hub: Hub | None = None
+    environments: tuple[Environment, ...] | None = None
+    models: tuple[Model, ...] | None = None
 
 
 class Snapshot(Record, frozen=True):
@@ -65,5 +73,6 @@ class Snapshot(Record, frozen=True):
     surveys: Surveys = Surveys()
     usage: ProcessUsage | None = None
     simulated: bool = False
+    for_a_person: bool = False
     partial: bool = False
     reload_error: str = ""

@@ -44,10 +44,12 @@ class Errands:
         brief: Struct | None = None,
         environment: Mapping[str, str] | None = None,
         in_driver: bool = False,
+        one_of_many: bool = False,
     ) -> AsyncIterator["Errand"]:
         """`subject` tells apart the errands of one class that look at different things.
 
-        With `in_driver` the calls are stages on one thread, as a CUDA context belongs to its thread.
+        With `in_driver` the calls are stages on one thread, as a CUDA context belongs to its thread. With
+        `one_of_many` it is refused once too many workers are stuck. Other errands are too few to pile up.
         """
         async with self._slots:
             self._abandoned = {key: it for key, it in self._abandoned.items() if it.process.returncode is None}
@@ -56,7 +58,7 @@ class Errands:
             start = Start(source_class, config, in_driver, msgpack.encode(brief) if brief else b"")
 
             def launch() -> Worker:
-                if len(set(self._abandoned.values())) >= MAX_ABANDONED:
+                if one_of_many and len(set(self._abandoned.values())) >= MAX_ABANDONED:
                     raise OSError(errno.EAGAIN, f"{MAX_ABANDONED} earlier ones are stuck")
                 return self.nursery.start(start, name, environment)
 
@@ -82,6 +84,7 @@ class Errand:
     def __init__(self, launch: Callable[[], Worker], stuck: set[Call], *, in_stages: bool) -> None:
         self.worker: Worker | None = None
         self.stuck_stage = next((call.method for call in stuck if in_stages), "")
+        self.has_stuck_calls = bool(stuck)
         self._launch = launch
         self._stuck = stuck
 

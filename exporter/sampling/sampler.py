@@ -3,7 +3,6 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -14,14 +13,16 @@ from exporter.readings.snapshot import Snapshot
 from exporter.sampling.errands import Errands
 from exporter.sampling.inventory import Inventory
 from exporter.sampling.lane import SourceKind
-from exporter.sampling.nursery import Nursery
+from exporter.sampling.nursery import SHUTDOWN_GRACE_SECONDS, Nursery
 from exporter.sampling.protocol import Call
 from exporter.sampling.round import Chain, ErrorCounts, Round
 from exporter.sampling.supervisor import Supervisor
 from exporter.sampling.surveys.caches import CacheSurvey
 from exporter.sampling.surveys.cufft import CufftSurvey
 from exporter.sampling.surveys.demo import DemoSurvey
+from exporter.sampling.surveys.host import CudaSurvey, HostSurvey
 from exporter.sampling.surveys.schedule import Schedule, Survey, Tools
+from exporter.sampling.surveys.software import EnvironmentSurvey, HubSurvey, ModelSurvey, StoreSurvey
 from exporter.sampling.worker import Outcome
 from exporter.sources.process import UsageMeter
 
@@ -31,12 +32,21 @@ AMDSMI = SourceKind("amdsmi", "exporter.sources.amd.source:AmdSmiSource", "amd",
 AMD_SYSFS = SourceKind("sysfs", "exporter.sources.amd.source:SysfsSource", "amd")
 DEMO = SourceKind("demo", "exporter.sources.demo:DemoSource", None)
 AMD_BACKENDS = {"auto": [AMDSMI, AMD_SYSFS], "amdsmi": [AMDSMI], "sysfs": [AMD_SYSFS]}
-SURVEYS: list[Callable[[Tools], Survey]] = [CacheSurvey, CufftSurvey]
-DEMO_SURVEYS: list[Callable[[Tools], Survey]] = [DemoSurvey]
+SURVEYS: list[type[Survey]] = [
+    HostSurvey,
+    CudaSurvey,
+    CacheSurvey,
+    CufftSurvey,
+    StoreSurvey,
+    HubSurvey,
+    EnvironmentSurvey,
+    ModelSurvey,
+]
+DEMO_SURVEYS: list[type[Survey]] = [DemoSurvey]
 
 
 class Sampler:
-    def __init__(self, config: Config, *, simulated: bool = False) -> None:
+    def __init__(self, config: Config, *, simulated: bool = False, for_a_person: bool = False) -> None:
         self.reload_error = ""
         self._simulated = simulated
         self._nursery = Nursery()
@@ -47,7 +57,8 @@ class Sampler:
         self._config = self._next_config = config
         self._chains = self._make_chains()
         self._errands = Errands()
-        self.tools = Tools(self._errands, self._recent_snapshot, self._occupancy)
+        self._first: asyncio.Task[Snapshot] | None = None
+        self.tools = Tools(self._errands, self._recent_snapshot, self._occupancy, for_a_person)
         self.surveys = Schedule(survey(self.tools) for survey in (DEMO_SURVEYS if simulated else SURVEYS))
 
     @property
@@ -66,11 +77,17 @@ class Sampler:
         self._inventory.refresh()
         return {gpu.vendor for gpu in self._inventory.gpus.values()}
 
-    async def warm_up(self) -> None:
+    async def first_snapshot(self) -> Snapshot:
         """Gives the vendor libraries longer to start than a reading would."""
-        self._inventory.refresh()
-        deadline = time.monotonic() + self._config.sampling.startup_deadline
-        await asyncio.gather(*(chain[0].shared.open(deadline) for chain in self._chains_in_use()))
+
+        async def warm_up_and_read() -> Snapshot:
+            self._inventory.refresh()
+            deadline = time.monotonic() + self._config.sampling.startup_deadline
+            await asyncio.gather(*(chain[0].shared.open(deadline) for chain in self._chains_in_use()))
+            return await self.snapshot()
+
+        self._first = self._first or asyncio.create_task(warm_up_and_read())
+        return await asyncio.shield(self._first)
 
     async def snapshot(self, patience_seconds: float = math.inf) -> Snapshot:
         """Joins the reading that is under way or has just been made, or starts one.
@@ -86,15 +103,16 @@ class Sampler:
             await asyncio.wait([task], timeout=None if math.isinf(patience_seconds) else patience_seconds)
         return task.result() if task.done() else replace(self._complete(current.snapshot()), partial=True)
 
-    async def close(self) -> None:
-        if self._latest:
-            self._latest[1].cancel()
+    async def close(self, grace_seconds: float = SHUTDOWN_GRACE_SECONDS) -> None:
+        for task in filter(None, (self._first, self._latest and self._latest[1])):
+            task.cancel()
         self.surveys.stop()
-        await asyncio.gather(self._nursery.close(), self._errands.nursery.close())
+        await asyncio.gather(self._nursery.close(), self._errands.nursery.close(grace_seconds))
 
     async def _recent_snapshot(self) -> Snapshot:
         """For the surveys, which want to know what GPUs there are and have no need of a new reading."""
-        return await asyncio.shield(self._latest[1]) if self._latest else await self.snapshot()
+        first = await self.first_snapshot()
+        return await asyncio.shield(self._latest[1]) if self._latest else first
 
     async def _occupancy(self, address: str) -> Outcome[Occupancy]:
         for source, *_ in self._chains:
@@ -144,9 +162,8 @@ class Sampler:
 
     def with_surveys(self, snapshot: Snapshot) -> Snapshot:
         surveys, statuses = self.surveys.current()
-        names = {status.source for status in statuses}
-        others = (status for status in snapshot.sources if status.source not in names)
-        return replace(snapshot, surveys=surveys, sources=(*others, *statuses))
+        others = (status for status in snapshot.sources if not status.is_survey)
+        return replace(snapshot, for_a_person=self.tools.for_a_person, surveys=surveys, sources=(*others, *statuses))
 
     def _complete(self, snapshot: Snapshot) -> Snapshot:
         usage = self._usage.measure([*self._nursery.pids, *self._errands.nursery.pids])

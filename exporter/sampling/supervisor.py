@@ -80,8 +80,10 @@ class Supervisor:
         return await self._read_alone(address, deadline)
 
     def renew(self) -> None:
-        for lane in (self.shared, *self._isolated.values()):
-            lane.renew()
+        self.shared.renew()
+        for lane in self._isolated.values():
+            if not lane.driver:
+                lane.renew()
 
     def stop(self) -> None:
         for lane in (self.shared, *self._isolated.values()):

@@ -6,7 +6,22 @@ from typing import get_args
 
 from exporter.readings.caches import Cache, HelperStatus, Judgement, Probe, Problem
 from exporter.readings.snapshot import Surveys
+from exporter.readings.software import CudaDevice, CudaStart, Environment, Host, Model, ModelStore, TorchBuild
 from exporter.sources.demo import NVIDIA
+
+EXTENSIONS = dict.fromkeys(("avx", "avx2", "avx512", "fma"), True)
+MODEL = Model(
+    name="demo/chat-120b-nvfp4",
+    path="/models/chat",
+    architecture="DemoForCausalLM",
+    task="generation",
+    feed_forward="routed_experts",
+    attention="gqa",
+    formats=("nvfp4",),
+    kv_bytes_per_token=98304,
+    weight_bytes=90 << 30,
+    complete=True,
+)
 
 
 def simulated_surveys() -> Surveys:
@@ -26,5 +41,12 @@ def simulated_surveys() -> Surveys:
             Cache(cuda_cache("nfs4", 4e-3, "network_filesystem"), "workload", "bob"),
         ),
         helper=HelperStatus(),
+        host=Host("Simulated Linux", "6.12.0", "x86_64", "Simulated CPU", 96, 192, 2 << 40, EXTENSIONS),
+        cuda=CudaStart(None, (13, 0), dict.fromkeys(NVIDIA, CudaDevice(132, 1024, 49152))),
+        store=ModelStore("/models/hub", None, True, "", "/models", int(9e11 * wobble)),
+        environments=(
+            Environment("/opt/serving", None, TorchBuild("2.9.1", "13.0", "", ("sm_80", "sm_90")), {2: "vLLM"}),
+        ),
+        models=(MODEL,),
         probes=(Probe(NVIDIA[0], "ok", "", "", "simulated", 0.0009 * wobble, 0.085, time.time()),),
     )

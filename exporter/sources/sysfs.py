@@ -1,6 +1,7 @@
 """Reads kernel attribute files, and turns their errors into SourceError."""
 
 import os
+import re
 
 from exporter.sources.base import SourceError
 
@@ -47,3 +48,8 @@ def names_in(path: str) -> list[str]:
         return sorted(os.listdir(path))  # noqa: PTH208
     except OSError:
         return []
+
+
+def loaded_libraries(name: str) -> list[str]:
+    """The paths of this process's shared libraries whose names start so."""
+    return sorted(set(re.findall(rf"/\S*/{re.escape(name)}[^/\s]*", optional_text("/proc/self/maps"))))

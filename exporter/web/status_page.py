@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from html import escape
 
 from exporter import __version__
-from exporter.checks.model import Result, overall, worst_first
+from exporter.checks.model import Result, overall, size_in_words, worst_first
+from exporter.checks.node_report import PROTOCOLS, NodeReport, link_matrix, node_report
 from exporter.checks.report import Report
 from exporter.readings.snapshot import GpuStatus
+from exporter.readings.software import Host
 
 STYLE = """
 :root { color-scheme: light dark; }
@@ -25,7 +27,9 @@ SIMULATED = '<p class="simulated"><b>Simulated.</b> This is <code>--demo</code>:
 
 def render_status_page(report: Report) -> str:
     results = worst_first(report.results)
-    problems = [result for result in results if result.status != "ok"]
+    problems = [result for result in results if result.status != "ok" and not result.advisory]
+    unseen = [result for result in results if result.advisory]
+    node = node_report(report.snapshot)
     passed = [result for result in results if result.status == "ok"]
     gpu_columns = ("GPU", "Model", "Serial", "Busy", "Memory", "Hottest", "Power", "Links up", "Source")
     return f"""<!doctype html>
@@ -34,11 +38,26 @@ def render_status_page(report: Report) -> str:
 <h1>gpunode-exporter {_badge(overall(results))}</h1>
 {SIMULATED if report.snapshot.simulated else ""}
 <p><a href="metrics">Metrics</a> · <a href="health">Health as JSON</a> · version {__version__}</p>
+{_host(node.host) if node.host else ""}
 {"<h2>Needs attention</h2>" + _checks(problems) if problems else ""}
 {"<h2>GPUs</h2>" + _table(gpu_columns, map(_gpu_row, report.snapshot.gpus)) if report.snapshot.gpus else ""}
+{"".join(_matrix(node, protocol, title) for protocol, title in PROTOCOLS.items())}
+{"<h2>What this node cannot detect</h2>" + _checks(unseen) if unseen else ""}
 <h2>Passed</h2><details><summary>{len(passed)} checks</summary>{_checks(passed)}</details>
 </body></html>
 """
+
+
+def _host(host: Host) -> str:
+    facts = (host.os, f"kernel {host.kernel}", host.cpu_model, f"{host.logical_cores} threads")
+    return f"<p>{escape(' · '.join(facts))} · {size_in_words(host.memory_bytes)}</p>"
+
+
+def _matrix(node: NodeReport, protocol: str, title: str) -> str:
+    if not (matrix := link_matrix(node.gpus, protocol)):
+        return ""
+    heading, *rows = ([_code(cell) for cell in row] for row in matrix)
+    return f"<h2>{title} links to each peer</h2>{_table(heading, rows)}"
 
 
 def _badge(status: str) -> str:

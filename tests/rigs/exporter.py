@@ -19,7 +19,7 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # Every request reads afresh, and recovery is quick. The deadline leaves room for a busy test machine.
 QUICK = {"sampling": {"share_window": 0, "max_backoff": 0.3, "deadline": 4, "startup_deadline": 20}}
 # Tests of the GPUs count processes, so the slow sources are off unless a test turns them on.
-QUICK["jit_cache"] = {"enabled": False}
+QUICK |= {"jit_cache": {"enabled": False}, "doctor": {"cuda_init": False, "deadline": 50}}
 
 
 def eventually(probe, seconds=30):
@@ -94,6 +94,7 @@ class Node:
         self.config_file = folder / "config.yaml"
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder / "home")}
         self.environment |= {"TMPDIR": str(folder), "CUDA_MPS_PIPE_DIRECTORY": str(folder / "mps")}
+        self.environment["HF_ENDPOINT"] = "http://127.0.0.1:9"
         self.wrapper = []
         self.daemons = []
 
@@ -188,3 +189,31 @@ class Daemon:
             for worker in workers:
                 with suppress(psutil.NoSuchProcess):
                     worker.kill()
+
+
+class Verdict:
+    """The JSON of `doctor`."""
+
+    def __init__(self, text):
+        self.text = text
+        self.status, self.checks, self.node = map(json.loads(text).get, ("status", "checks", "node"))
+        assert all(check["suggestion"] for check in self.checks if check["status"] != "ok"), "a problem has no fix"
+
+    def names(self):
+        return {check["name"] for check in self.checks}
+
+    def check(self, name, target=None):
+        (found,) = (check for check in self.checks if check["name"] == name and target in (None, check["target"]))
+        return found
+
+    def problems(self):
+        bad = (check for check in self.checks if check["status"] != "ok" and not check["advisory"])
+        return {(check["name"], check["target"]): check["status"] for check in bad}
+
+
+def doctor(node, /, *arguments, **config):
+    done = node.run("doctor", "--json", node.configure(**config), *arguments)
+    assert done.stderr == ""
+    verdict = Verdict(done.stdout)
+    assert done.returncode == ["ok", "warn", "error", "unknown"].index(verdict.status)
+    return verdict

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -43,6 +43,7 @@ class CacheJudge:
         self._errands = errands
         # Caches that were seen to exist, which are still worth reporting when their mount hangs.
         self._seen: set[tuple[str, CacheKind]] = set()
+        self._located_when_hung: dict[str, list[tuple[Cache, bool]]] = {}
 
     async def judge(
         self, subject: Subject, config: Config, *, cuda_only: bool = False, environment: Mapping[str, str] | None = None
@@ -50,24 +51,27 @@ class CacheJudge:
         if subject.process and subject.process.environment is None:
             return _unjudged(subject, "environment_unreadable")
         key = subject.key + (environment or {}).get("CUDA_CACHE_PATH", "")
-        async with self._errands.start(SOURCE, config, subject=key, brief=subject, environment=environment) as errand:
+        many = subject.origin != "self"
+        options: dict[str, Any] = {"subject": key, "brief": subject, "environment": environment, "one_of_many": many}
+        async with self._errands.start(SOURCE, config, **options) as errand:
             located = await errand.ask(Call("locate"), list[tuple[Cache, bool]], config.jit_cache.timeout)
-            if failure := located.failure:
-                if failure.reason == "timeout" and subject.origin == "path" and not subject.user:
-                    # It hung while asking who owns the folder.
-                    return [_unresponsive(cache) for cache in _unjudged(subject, None)]
-                return (
-                    [] if failure.reason == "lost" else _unjudged(subject, BLINDNESS.get(failure.reason, "not_judged"))
-                )
-            stubs = [pair for pair in located.value or () if pair[0].judgement.kind == "cuda" or not cuda_only]
+            # With no worker to be had, a cache that is known to hang must not turn from broken to unknown.
+            remembered = self._located_when_hung.pop(key, None) if errand.has_stuck_calls else None
+            if located.failure and not remembered:
+                return _when_not_located(subject, located.failure.reason)
+            stubs = [it for it in located.value or remembered or () if it[0].judgement.kind == "cuda" or not cuda_only]
             caches = await asyncio.gather(*(self._judge_one(errand, config, stub, not cuda_only) for stub, _ in stubs))
+        if any(cache.judgement.problems.get("unresponsive") for cache in caches):
+            self._located_when_hung[key] = stubs
+        else:
+            self._located_when_hung.pop(key, None)
         return [
             cache for cache, (_, in_use) in zip(caches, stubs, strict=True) if self._matters(subject, cache, in_use)
         ]
 
     async def place_cuda_cache(self, config: Config, environment: Mapping[str, str], *, may_move: bool) -> Placement:
         """An explicit path or off switch is left alone."""
-        own = Subject("self", ("cuda",))
+        own = Subject("self", ("cuda",), about_to_use=True)
         (cache,) = await self.judge(own, config, cuda_only=True, environment=environment)
         if (
             not may_move
@@ -109,6 +113,13 @@ class CacheJudge:
         elif cache.judgement.exists is False:
             self._seen.discard(key)
         return in_use or bool(cache.judgement.exists) or key in self._seen
+
+
+def _when_not_located(subject: Subject, reason: Reason) -> list[Cache]:
+    if reason == "timeout" and subject.origin == "path" and not subject.user:
+        # It hung while asking who owns the folder.
+        return [_unresponsive(cache) for cache in _unjudged(subject, None)]
+    return [] if reason == "lost" else _unjudged(subject, BLINDNESS.get(reason, "not_judged"))
 
 
 def _unjudged(subject: Subject, why: Blindness | None) -> list[Cache]:

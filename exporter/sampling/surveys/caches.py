@@ -8,7 +8,7 @@ from exporter.readings.caches import Cache, CacheKind, HelperStatus
 from exporter.readings.snapshot import Surveys
 from exporter.sampling.protocol import Call
 from exporter.sampling.surveys.cache_judge import CacheJudge
-from exporter.sampling.surveys.schedule import Tools
+from exporter.sampling.surveys.schedule import Survey, Tools
 from exporter.sources.jit_cache.report import HelperReport, checksum
 from exporter.sources.jit_cache.subject import Subject
 
@@ -26,11 +26,11 @@ def configured_subjects(config: Config, usual: tuple[CacheKind, ...]) -> list[Su
     return list(dict.fromkeys([*users, *paths]))
 
 
-class CacheSurvey:
+class CacheSurvey(Survey):
     name = "jit_cache"
 
     def __init__(self, tools: Tools) -> None:
-        self._tools = tools
+        super().__init__(tools)
         self._judge = CacheJudge(tools.errands)
 
     def settings(self, config: Config) -> object:
@@ -40,7 +40,7 @@ class CacheSurvey:
         return config.jit_cache.interval if config.jit_cache.enabled else None
 
     async def take(self, config: Config) -> Surveys:
-        vendors = {gpu.vendor for gpu in (await self._tools.recent_snapshot()).gpus}
+        vendors = {gpu.vendor for gpu in (await self.tools.recent_snapshot()).gpus}
         usual = usual_kinds(vendors)
         helper, report, workloads = await self._read_report(config) if config.jit_cache.workloads else (None, None, [])
 
@@ -49,7 +49,8 @@ class CacheSurvey:
             by_helper = [
                 Cache(judgement, subject.origin, subject.user, subject.path)
                 for number, judgement in (report.configured if report else ())
-                if number == checksum(subject) and (judgement.exists or judgement.kind in subject.expected)
+                if number == checksum(subject)
+                and (judgement.kind in subject.expected or judgement.exists or "unresponsive" in judgement.found)
             ]
             return by_helper or await self._judge.judge(subject, config)
 
@@ -61,7 +62,7 @@ class CacheSurvey:
 
     async def _read_report(self, config: Config) -> tuple[HelperStatus, HelperReport | None, list[Cache]]:
         seconds = config.jit_cache.timeout
-        async with self._tools.errands.start(REPORT_SOURCE, config) as errand:
+        async with self.tools.errands.start(REPORT_SOURCE, config) as errand:
             read = await errand.ask(Call("read"), HelperReport, seconds)
             if read.value is None:
                 return HelperStatus(read.failure), None, []

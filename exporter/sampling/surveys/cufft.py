@@ -5,7 +5,6 @@ process, and any doubt is a reason to skip.
 """
 
 import os
-import tempfile
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +18,8 @@ from exporter.readings.gpu import Occupancy
 from exporter.readings.snapshot import GpuStatus, Surveys
 from exporter.sampling.protocol import Call
 from exporter.sampling.surveys.cache_judge import CacheJudge
-from exporter.sampling.surveys.schedule import EXPIRY_INTERVALS, Tools
+from exporter.sampling.surveys.cuda_errand import cuda_errand
+from exporter.sampling.surveys.schedule import EXPIRY_INTERVALS, Survey, Tools
 
 SOURCE = "exporter.sources.cuda.cufft:PlanProbe"
 STAGES = ("load", "init", "context", "warm_up", "plan", "close")
@@ -33,12 +33,11 @@ class Stopped(Exception):
         self.probe = probe
 
 
-class CufftSurvey:
+class CufftSurvey(Survey):
     name = "cufft"
 
-    def __init__(self, tools: Tools, *, may_move_cache: bool = True) -> None:
-        self._tools = tools
-        self._may_move_cache = may_move_cache
+    def __init__(self, tools: Tools) -> None:
+        super().__init__(tools)
         self._judge = CacheJudge(tools.errands)
         self._probes: dict[str, Probe] = {}
         self._controls: dict[str, tuple[object, float]] = {}
@@ -50,10 +49,11 @@ class CufftSurvey:
         return config.cufft.interval if config.cufft.enabled else None
 
     async def take(self, config: Config) -> Surveys:
-        gpus = [gpu for gpu in (await self._tools.recent_snapshot()).gpus if gpu.vendor == "nvidia" and gpu.reading]
+        gpus = [gpu for gpu in (await self.tools.recent_snapshot()).gpus if gpu.vendor == "nvidia"]
         by_model: dict[str, list[GpuStatus]] = {}
         for gpu in _visible(gpus, os.environ.get("CUDA_VISIBLE_DEVICES")):
-            by_model.setdefault(gpu.identity.model, []).append(gpu)
+            if gpu.reading:
+                by_model.setdefault(gpu.identity.model, []).append(gpu)
         self._probes = {model: await self._probe(config, model, alike) for model, alike in by_model.items()}
         return Surveys(probes=tuple(self._probes.values()))
 
@@ -69,7 +69,8 @@ class CufftSurvey:
             succeeded_at = probe.succeeded_at_seconds or last.succeeded_at_seconds
             return replace(probe, succeeded_at_seconds=succeeded_at, failures=last.failures + 1)
         last = replace(probe, failures=last.failures) if probe.warm_seconds else last
-        if time.time() - (last.succeeded_at_seconds or 0) > EXPIRY_INTERVALS * config.cufft.interval:
+        age = time.time() - (last.succeeded_at_seconds or 0)
+        if age > EXPIRY_INTERVALS * config.cufft.interval or probe.reason == "cache_hung":
             last = replace(last, warm_seconds=None, disabled_seconds=None)
         return replace(last, outcome="skipped", reason=probe.reason, stage="", detail=probe.detail)
 
@@ -93,7 +94,8 @@ class CufftSurvey:
 
     async def _environment(self, config: Config, gpu: GpuStatus) -> dict[str, str]:
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": gpu.identity.uuid, "CUDA_MODULE_LOADING": "LAZY"}
-        placement = await self._judge.place_cuda_cache(config, environment, may_move=self._may_move_cache)
+        # A person wants to know what their own programs would get, so their cache is not replaced.
+        placement = await self._judge.place_cuda_cache(config, environment, may_move=not self.tools.for_a_person)
         if placement.private_path:
             return environment | {"CUDA_CACHE_PATH": placement.private_path}
         if {"unresponsive", "lock_stuck"}.intersection(placement.cache.judgement.found):
@@ -103,7 +105,7 @@ class CufftSurvey:
     async def _first_idle(self, gpus: list[GpuStatus]) -> GpuStatus:
         reasons = []
         for gpu in gpus:
-            occupancy = (await self._tools.occupancy(gpu.address)).value
+            occupancy = (await self.tools.occupancy(gpu.address)).value
             reasons.append(_reason_to_skip(occupancy if gpu.identity.uuid else None))
             if not reasons[-1]:
                 return gpu
@@ -111,19 +113,17 @@ class CufftSurvey:
 
     async def _run(self, config: Config, gpu: GpuStatus, environment: Mapping[str, str]) -> tuple[str, float]:
         """One new process: the versions that it loaded, and its plan's time."""
-        await self._first_idle([gpu])
         answers: dict[str, Any] = {}
-        # cuInit would otherwise join an MPS server, which serves one user at a time.
-        with tempfile.TemporaryDirectory(prefix="gpunode-no-mps-") as no_mps:
-            environment = {**environment, "CUDA_MPS_PIPE_DIRECTORY": no_mps}
-            async with self._tools.errands.start(SOURCE, config, environment=environment, in_driver=True) as errand:
-                for stage in STAGES:
-                    outcome = await errand.ask(Call(stage), object, config.cufft.timeout)
-                    if outcome.failure:
-                        raise Stopped(_stopped_at(gpu.address, errand.stuck_stage or stage, outcome.failure))
-                    answers[stage] = outcome.value
-                # Its context must be gone before the GPU is next checked for other users.
-                await errand.finish()
+        async with cuda_errand(self.tools.errands, SOURCE, config, environment) as errand:
+            for stage in STAGES:
+                if stage in ("load", "context") and not errand.stuck_stage:
+                    await self._first_idle([gpu])
+                outcome = await errand.ask(Call(stage), object, config.cufft.timeout)
+                if outcome.failure:
+                    raise Stopped(_stopped_at(gpu.address, errand.stuck_stage or stage, outcome.failure))
+                answers[stage] = outcome.value
+            # Its context must be gone before the GPU is next checked for other users.
+            await errand.finish()
         return answers["load"], answers["plan"]
 
 
@@ -152,12 +152,16 @@ def _reason_to_skip(gpu: Occupancy | None) -> str:
 
 
 def _visible(gpus: list[GpuStatus], setting: str | None) -> list[GpuStatus]:
-    """Keeps to the GPUs that the caller was given. Among GPUs of one model, CUDA numbers them in PCI order."""
+    """Keeps to the caller's GPUs. A number is sure to mean PCI order only if all are readable and of one model."""
     if setting is None:
         return gpus
     names = [name.strip() for name in setting.split(",")]
+    numbers_are_sure = all(gpu.reading for gpu in gpus) and len({gpu.identity.model for gpu in gpus}) == 1
     return [
         gpu
         for number, gpu in enumerate(gpus)
-        if any(name == str(number) or (len(name) > 4 and gpu.identity.uuid.startswith(name)) for name in names)
+        if any(
+            (numbers_are_sure and name == str(number)) or (len(name) > 4 and gpu.identity.uuid.startswith(name))
+            for name in names
+        )
     ]

@@ -1,9 +1,11 @@
 """Runs the surveys, and keeps what they last found until it expires."""
 
 import asyncio
+import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 from msgspec.structs import asdict
 
@@ -23,17 +25,27 @@ class Tools(NamedTuple):
     errands: Errands
     recent_snapshot: Callable[[], Awaitable[Snapshot]]
     occupancy: Callable[[str], Awaitable[Outcome[Occupancy]]]
+    for_a_person: bool
 
 
-class Survey(Protocol):
-    name: str
+class Survey(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, tools: Tools) -> None:
+        self.tools = tools
 
     def settings(self, config: Config) -> object:
         """What it depends on. A reload that changes this starts it afresh."""
+        return None
 
+    def first_delay_seconds(self, config: Config) -> float:
+        return 0
+
+    @abstractmethod
     def interval_seconds(self, config: Config) -> float | None:
         """None if it is off."""
 
+    @abstractmethod
     async def take(self, config: Config) -> Surveys:
         """Sets its own fields, and leaves the others."""
 
@@ -55,8 +67,13 @@ class Schedule:
         fields = {name: value for it in fresh for name, value in asdict(it.found).items() if value is not None}
         return Surveys(**fields), sorted((findings.status for findings in fresh), key=lambda status: status.source)
 
-    async def run_once(self, config: Config, names: Iterable[str]) -> None:
-        await asyncio.gather(*(self._take(survey, config) for survey in self._surveys if survey.name in names))
+    def start_once(self, config: Config, names: Iterable[str]) -> list[asyncio.Task[None]]:
+        for survey in self._surveys:
+            if survey.name in names and survey.interval_seconds(config):
+                unfinished = SourceStatus(survey.name, failure=Failure("timeout"), is_survey=True)
+                self._findings[survey.name] = Findings(Surveys(), unfinished, math.inf)
+                self._loops[survey.name] = None, asyncio.create_task(self._take(survey, config), name=survey.name)
+        return [task for _, task in self._loops.values()]
 
     def follow(self, config: Config) -> None:
         """Starts, restarts or stops each survey to match the config."""
@@ -73,18 +90,19 @@ class Schedule:
                 self._loops.pop(name)[1].cancel()
 
     async def _repeat(self, survey: Survey, config: Config) -> None:
-        while interval := survey.interval_seconds(config):
+        await asyncio.sleep(survey.first_delay_seconds(config))
+        while survey.interval_seconds(config):
             await self._take(survey, config)
-            await asyncio.sleep(interval)
+            await asyncio.sleep(survey.interval_seconds(config) or 0)
 
     async def _take(self, survey: Survey, config: Config) -> None:
-        if not (interval := survey.interval_seconds(config)):
-            return
         started, found, failure = time.monotonic(), Surveys(), None
         try:
             found = await survey.take(config)
         except Exception as error:  # noqa: BLE001 - a broken survey must cost only its own findings
             failure = Failure("error", ascii(error))
-        status = SourceStatus(survey.name, failure=failure, duration_seconds=time.monotonic() - started)
-        expires_at = time.monotonic() + interval * EXPIRY_INTERVALS + EXPIRY_MARGIN_SECONDS
+        status = SourceStatus(survey.name, failure=failure, duration_seconds=time.monotonic() - started, is_survey=True)
+        expires_at = (
+            time.monotonic() + (survey.interval_seconds(config) or 0) * EXPIRY_INTERVALS + EXPIRY_MARGIN_SECONDS
+        )
         self._findings[survey.name] = Findings(found, status, expires_at)

@@ -6,14 +6,13 @@ corrupts the heap, so the versions are compared before it is imported.
 
 import importlib.util
 import os
-import re
 import sys
 from pathlib import Path
 from types import ModuleType
 
 from exporter.readings.gpu import Driver
 from exporter.sources.base import SourceError
-from exporter.sources.sysfs import optional_text
+from exporter.sources.sysfs import loaded_libraries, optional_text
 from exporter.sources.versions import dotted, version_in
 
 LIBRARY_PATTERNS = ("lib/libamd_smi.so*", "lib64/libamd_smi.so*", "lib/*-linux-gnu/libamd_smi.so*")
@@ -90,7 +89,7 @@ def _import(prefix: Path, library: Path, package: Path) -> ModuleType:
         spec.loader.exec_module(amdsmi)
     except Exception as error:  # noqa: BLE001 - KeyError for a library that will not load, AttributeError for a symbol
         raise SourceError("version_mismatch", f"{package} cannot use {library}: {error!r}") from None
-    for other in set(re.findall(r"/\S*/libamd_smi[^/\s]*", optional_text("/proc/self/maps"))):
+    for other in loaded_libraries("libamd_smi"):
         if Path(other) != library and Path(other).parent != package.resolve():
             raise SourceError("version_mismatch", f"{package} loaded {other} in place of {library}")
     return amdsmi

@@ -21,12 +21,13 @@ NO_SPACE_BYTES = 64 << 10
 class Examination:
     """One look at one cache. `problems` gains a key only for what could be judged."""
 
-    def __init__(self, standpoint: Standpoint, lock_table: locks.LockTable) -> None:
+    def __init__(self, standpoint: Standpoint, lock_table: locks.LockTable | None = None) -> None:
         self.problems: dict[Problem, bool] = {"unresponsive": False}
         self.details: dict[Problem, str] = {}
         self.exists: bool | None = None
         self.mount: Mount | None = None
         self.lookup_seconds: float | None = None
+        self.free_bytes: int | None = None
         self.refused = not standpoint.same_rights
         self._standpoint = standpoint
         self._lock_table = lock_table
@@ -81,8 +82,9 @@ class Examination:
             self.problems["network_filesystem"] = self.mount.filesystem in NETWORK_FILESYSTEMS
         space = os.statvfs(place)
         # Some filesystems keep no count, and give 0 for the total as well.
+        self.free_bytes = space.f_bavail * space.f_frsize if space.f_blocks else None
         self.problems["no_space"] = False
-        if space.f_blocks and space.f_bavail * space.f_frsize < NO_SPACE_BYTES:
+        if self.free_bytes is not None and self.free_bytes < NO_SPACE_BYTES:
             self._found("no_space", "no free blocks")
         elif space.f_files and not space.f_favail:
             self._found("no_space", "no free inodes")

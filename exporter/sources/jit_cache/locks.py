@@ -50,21 +50,22 @@ def look_up(index: str) -> Lookup:
     return Lookup(time.perf_counter() - started, lock_type, holder)
 
 
-def is_stuck(index: str, table: LockTable, devices: set[int], inode: int) -> bool:
-    """Whether one process waits all the while.
+def is_stuck(index: str, table: LockTable | None, devices: set[int], inode: int) -> bool:
+    """Whether one process holds the lock, and one waits for it, all the while.
 
-    For a holder on another node or in another pid namespace, waiters do not show. There a write lock that never
-    changes hands counts.
+    For a holder on another node or in another pid namespace, waiters do not show. There, and with no table, a write
+    lock that never changes hands counts.
     """
-    lasting: set[str] | None = None
+    lasting: set[tuple[int, str]] | None = None
     for look in range(LOOKS + 1):
         time.sleep(WATCH_SECONDS / LOOKS if look else 0)
         lookup = look_up(index)
         if lookup.lock_type == fcntl.F_UNLCK:
             return False
-        seen = table.waiters(devices, inode)
-        if seen is None:
-            seen = {f"holder {lookup.holder}"} if lookup.lock_type == fcntl.F_WRLCK else set()
+        waiters = table.waiters(devices, inode) if table else None
+        if waiters is None:
+            waiters = {"unseen"} if lookup.lock_type == fcntl.F_WRLCK else set()
+        seen = {(lookup.holder, waiter) for waiter in waiters}
         if not (lasting := seen if lasting is None else lasting & seen):
             return False
     return True

@@ -21,7 +21,7 @@ class CacheSource:
     def __init__(self, config: Config, brief: bytes) -> None:
         self._settings = config.jit_cache
         self._subject = msgpack.decode(brief, type=Subject)
-        self._lock_table = LockTable(config.sampling.procfs)
+        self._lock_table = None if self._subject.about_to_use else LockTable(config.sampling.procfs)
         self._standpoint = take_standpoint(self._subject, config.sampling.procfs)
 
     def locate(self) -> list[tuple[Cache, bool]]:

@@ -17,6 +17,7 @@ from exporter.sources.jit_cache.settings import cache_variables
 from exporter.sources.jit_cache.subject import Process, Subject
 from exporter.sources.mounts import Mount, read_mounts
 from exporter.sources.privileges import CAP_DAC_OVERRIDE, become
+from exporter.sources.user_files import read_small
 
 
 class Standpoint(NamedTuple):
@@ -101,9 +102,19 @@ def _enter(process: Process, procfs: str) -> Standpoint:
         raise SourceError("lost") from None
     except OSError:
         raise SourceError("no_permission") from None
-    variables = cache_variables({name: os.fsdecode(value) for name, value in (process.environment or {}).items()})
+    environment = {name: os.fsdecode(value) for name, value in (process.environment or {}).items()}
+    variables = cache_variables(environment, *_home_and_name_in_own_root(process.uid))
     # Root of a user namespace may override permissions in ways that cannot be copied from outside it.
     return Standpoint("", variables, mounts, same_rights=overrides == process.overrides_permissions)
+
+
+def _home_and_name_in_own_root(uid: int) -> tuple[str, str]:
+    """Read as text, because the name service would load libraries from the workload's files."""
+    with suppress(SourceError):
+        for line in os.fsdecode(read_small(Path("/etc/passwd"))).splitlines():
+            if len(fields := line.split(":")) == 7 and fields[2] == str(uid):
+                return fields[5], fields[0]
+    return "", f"uid_{uid}"
 
 
 def _change_directory_if_inside(folder: int) -> None:

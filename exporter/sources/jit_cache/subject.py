@@ -27,11 +27,13 @@ class Subject(Record, frozen=True):
     user: str = ""
     path: str = ""
     process: Process | None = None
+    # The subject would be the first to wait for a lock, so one that is merely held counts as stuck.
+    about_to_use: bool = False
 
     @property
     def key(self) -> str:
         if process := self.process:
-            variables = sorted((process.environment or {}).items())
+            variables = None if process.environment is None else sorted(process.environment.items())
             return repr(
                 (process.uid, process.gid, process.groups, process.overrides_permissions, process.view, variables)
             )

@@ -59,6 +59,7 @@ class Device:
         identity = self._identity(parts)
         fields = Fields(self._handle, ((field, 0) for field in self._field_ids))
         activity = self._gpm.read(parts) if self._gpm else Activity()
+        mig_enabled = mig.is_enabled(parts, self._handle)
         remapping = reliability.read_remapping(parts, self._handle)
         fabric_state, fabric_health = reliability.read_fabric(parts, self._handle)
         sensors = {"core": self._core_temperature, "memory": lambda: fields.get(MEMORY_TEMPERATURE_FIELD)}
@@ -66,7 +67,8 @@ class Device:
             identity,
             gaps=parts.gaps,
             memory=parts.one("memory", lambda: read_memory(self._handle)),
-            partitions=mig.read_instances(parts, self._handle),
+            mig_enabled=mig_enabled,
+            partitions=mig.read_instances(parts, self._handle) if mig_enabled else (),
             utilization_ratio=self._utilization(parts),
             activity_ratio=activity.ratios,
             temperature_celsius=parts.each("temperature", sensors, lambda read: units.celsius(read())),

@@ -9,10 +9,11 @@ from exporter.sources.base import Parts, SourceError
 from exporter.sources.nvidia.nvml import call
 
 
+def is_enabled(parts: Parts, handle: object) -> bool | None:
+    return parts.one("partitions", lambda: units.flag(call("nvmlDeviceGetMigMode", handle)[0]))
+
+
 def read_instances(parts: Parts, handle: object) -> tuple[Partition, ...]:
-    mode = parts.one("partitions", lambda: call("nvmlDeviceGetMigMode", handle))
-    if not mode or mode[0] != 1:
-        return ()
     slots = parts.one("partitions", lambda: units.within(call("nvmlDeviceGetMaxMigDeviceCount", handle), 0, 64))
     found = parts.each("partitions", range(slots or 0), lambda slot: _instance(parts, handle, slot))
     # Memory belongs to the GPU instance, and each compute instance inside it reports all of it.

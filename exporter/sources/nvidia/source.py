@@ -1,5 +1,7 @@
 """The NVIDIA source."""
 
+from pathlib import Path
+
 import pynvml
 
 from exporter.config import Config
@@ -10,6 +12,9 @@ from exporter.sources.base import Parts, SourceError
 from exporter.sources.nvidia.device import Device
 from exporter.sources.nvidia.nvml import call, pci_address
 from exporter.sources.nvidia.occupancy import read_occupancy
+from exporter.sources.sysfs import loaded_libraries, names_in
+
+CLASHING = ("pynvml", "nvidia_ml_py3")
 
 
 class NvmlSource:
@@ -18,10 +23,11 @@ class NvmlSource:
         self._devices: dict[str, Device] = {}
 
     def open(self) -> Driver:
+        installed = _distributions()
         if not hasattr(pynvml, "nvmlDeviceGetTemperatureV"):
+            culprits = " and ".join(f"{name} {installed[name]}" for name in CLASHING if name in installed)
             raise SourceError(
-                "version_mismatch",
-                f"{pynvml.__file__} is not a current nvidia-ml-py; the pynvml and nvidia-ml-py3 packages replace it",
+                "version_mismatch", f"{culprits or 'an old pynvml'} at {pynvml.__file__} hides nvidia-ml-py"
             )
         call("nvmlInit")
         parts = Parts()
@@ -32,6 +38,8 @@ class NvmlSource:
             driver_version=self._driver_version,
             cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
             library_version=parts.one("library", lambda: units.text(call("nvmlSystemGetNVMLVersion"))) or "",
+            library_path=next(iter(loaded_libraries("libnvidia-ml")), ""),
+            binding_version=installed.get("nvidia_ml_py", ""),
             binding_path=pynvml.__file__,
         )
 
@@ -58,3 +66,11 @@ class NvmlSource:
 
     def close(self) -> None:
         call("nvmlShutdown")
+
+
+def _distributions() -> dict[str, str]:
+    """Those beside the binding, with their versions. Three of them install a module named pynvml."""
+    module = Path(pynvml.__file__)
+    folder = module.parents[module.name == "__init__.py"]
+    names = (name.removesuffix(".dist-info") for name in names_in(str(folder)) if name.endswith(".dist-info"))
+    return {name: version for name, _, version in (name.partition("-") for name in names)}

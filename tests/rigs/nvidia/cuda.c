@@ -19,7 +19,7 @@ static int number(const char *key_format, int first, int second) {
     return value;
 }
 
-CUresult cuDriverGetVersion(int *version) { ENTER(); *version = number("cuda", 0, 0); return 0; }
+CUresult cuDriverGetVersion(int *version) { ENTER(); *version = number("libcuda", 0, 0) ?: number("cuda", 0, 0); return 0; }
 
 CUresult cuInit(unsigned flags) {
     const char *names[] = {"CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY", "CUDA_CACHE_PATH"};

@@ -1,0 +1,108 @@
+"""The node report, and every check with its fix."""
+
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+
+from exporter.checks.model import STATUS_CODES, WORST_FIRST, Result, size_in_words
+from exporter.checks.node_report import PROTOCOLS, GpuFacts, NodeReport, link_matrix
+from exporter.checks.report import Summary, make_report
+from exporter.cli.client import NoAnswer, fetch_health
+from exporter.cli.once import read_once
+from exporter.cli.settings import read_settings
+from exporter.cli.terminal import aligned, inert, print_json, print_passed, print_problems, say, styled
+from exporter.readings.software import Host
+
+# Everything but the cuFFT probe, which takes GPU memory and is asked for with `jit-cache --probe`.
+SURVEYS = ("host", "cuda", "jit_cache", "hf_cache", "hub", "environments", "models", "demo_surveys")
+
+
+def run(options: Namespace) -> int:
+    if options.url and any(vars(options)[name] for name in ("doctor.hub", "doctor.python", "models.paths", "demo")):
+        options.parser.error(
+            "--url shows the daemon's own checks, and goes with no --online, --python, --model or --demo"
+        )
+    config = read_settings(options)
+    if options.url:
+        summary = _ask_daemon(options.url, config.doctor.deadline)
+    else:
+        snapshot = read_once(config, SURVEYS, simulated=options.demo, for_a_person=True, on_wait=_show_progress)
+        _show_progress([])
+        summary = make_report(snapshot, config).summary()
+    if options.json:
+        print_json(summary)
+    else:
+        _print(summary)
+    return STATUS_CODES[summary.status]
+
+
+def _ask_daemon(url: str, seconds: float) -> Summary:
+    try:
+        return fetch_health(url, Summary, seconds)
+    except NoAnswer as error:
+        return Summary("unknown", [Result("daemon", "", "unknown", str(error), "Check the address, and that it runs.")])
+
+
+def _show_progress(waiting_for: list[str]) -> None:
+    if sys.stderr.isatty():
+        print(f"\r{f'Waiting for: {_listed(waiting_for)}' if waiting_for else '':78.78}\r", end="", file=sys.stderr)
+
+
+def _listed(words: list[str]) -> str:
+    return ", ".join(words)
+
+
+def _print(summary: Summary) -> None:
+    if summary.simulated:
+        say(styled("Simulated: no value comes from real hardware.\n", "warn"))
+    print_problems([result for result in summary.checks if not result.advisory])
+    for heading, lines in _sections(summary.node):
+        if lines:
+            say("\n  ".join([styled(heading, "heading"), *lines]) + "\n")
+    if unseen := [result for result in summary.checks if result.advisory]:
+        say(styled("What this node cannot detect", "heading"))
+        for result in unseen:
+            say(f"  {inert(result.message)}.\n    {styled(inert(result.suggestion), 'faint')}")
+        say()
+    print_passed(summary.checks)
+    counts = Counter(result.status for result in summary.checks if not result.advisory)
+    tally = _listed([f"{counts[status]} {status}" for status in WORST_FIRST if counts[status]])
+    say(f"\n{styled(summary.status.upper(), summary.status)}: {tally}")
+
+
+def _sections(node: NodeReport) -> Iterator[tuple[str, list[str]]]:
+    yield "Host", aligned(_host_rows(node.host)) if node.host else []
+    columns = ["Address", "Model", "Memory", "Chip", "SMs", "Driver", "Serial"]
+    yield "GPUs", aligned([columns, *map(_gpu_row, node.gpus)]) if node.gpus else []
+    native = {gpu.model: [name for name, has in gpu.features.items() if has] for gpu in node.gpus if gpu.features}
+    yield "In hardware", aligned([model, _listed(names) or "none"] for model, names in native.items())
+    yield (
+        "Libraries",
+        aligned(
+            [f"{source} {part}", version, path]
+            for source, driver in node.libraries.items()
+            for part, version, path in (
+                ("library", driver.library_version, driver.library_path),
+                ("binding", driver.binding_version, driver.binding_path),
+            )
+            if version or path
+        ),
+    )
+    for protocol, title in PROTOCOLS.items():
+        yield f"{title} links to each peer (? where the state is not known)", aligned(link_matrix(node.gpus, protocol))
+
+
+def _host_rows(host: Host) -> list[list[str]]:
+    return [
+        ["System", f"{host.os}, kernel {host.kernel}, {host.machine}"],
+        ["CPU", f"{host.cpu_model}, {host.physical_cores or '?'} cores, {host.logical_cores or '?'} threads"],
+        ["Extensions", _listed([name.upper() for name, has in host.cpu_extensions.items() if has])],
+        ["Memory", size_in_words(host.memory_bytes)],
+    ]
+
+
+def _gpu_row(gpu: GpuFacts) -> list[str]:
+    memory = size_in_words(gpu.memory_bytes) if gpu.memory_bytes else "" if gpu.readable else "unreadable"
+    multiprocessors = str(gpu.cuda.multiprocessors) if gpu.cuda else ""
+    return [gpu.address, gpu.model or gpu.vendor, memory, gpu.chip, multiprocessors, gpu.driver_version, gpu.serial]

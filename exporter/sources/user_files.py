@@ -1,0 +1,62 @@
+"""Reads files that users control: only regular ones, and only up to a limit."""
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from exporter.sources.base import SourceError
+from exporter.sources.units import printable
+
+MAX_TEXT_BYTES = 32 << 20
+
+
+def problem(path: Path, what: str) -> SourceError:
+    return SourceError("garbage", printable(f"{path.name} {what}"))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise problem(path, "is not a regular file")
+        with path.open("rb") as file:
+            yield file
+    except FileNotFoundError:
+        what = "is a broken symlink" if os.path.lexists(path) else "is missing"
+        raise SourceError("not_found", printable(f"{path.name} {what}")) from None
+    except OSError as error:
+        raise SourceError.from_os_error(error, printable(path.name)) from None
+
+
+def read_small(path: Path) -> bytes:
+    with opened(path) as file:
+        if len(content := file.read(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
+            raise problem(path, f"is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        return content
+
+
+def parse_json(path: Path, content: bytes, expected: type = dict) -> Any:
+    """Python's own parser, which also wrote these files: they can hold Infinity."""
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise problem(path, f"holds malformed JSON: {str(error)[:100]}") from None
+    if not isinstance(document, expected):
+        raise problem(path, f"does not hold a JSON {'object' if expected is dict else 'list'}")
+    return document
+
+
+def require_folder(path: Path) -> None:
+    try:
+        if not stat.S_ISDIR(path.stat().st_mode):
+            raise SourceError("not_found", "it is not a folder")
+    except FileNotFoundError:
+        raise SourceError(
+            "not_found", "it is a broken symlink" if os.path.lexists(path) else "it does not exist"
+        ) from None
+    except OSError as error:
+        raise SourceError.from_os_error(error, "it cannot be opened") from None

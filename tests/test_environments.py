@@ -1,0 +1,129 @@
+"""A build of torch against the node's GPUs. The environments are laid out as the real wheels are."""
+
+import sys
+
+import pytest
+
+from tests.rigs.exporter import doctor
+from tests.rigs.files import put
+from tests.rigs.nvidia.node import NvidiaNode
+
+CU126 = "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90"
+CU130 = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
+
+
+def environment(node, name="env", cuda=None, hip=None, targets="", files=()):
+    root = node.folder / name
+    packages = root / "lib/python3.12/site-packages"
+    put(root / "pyvenv.cfg", "home = /usr/bin\ninclude-system-site-packages = false")
+    trap = f"open({str(node.folder / 'ran')!r}, 'w')"
+    put(root / "bin/python3.12", f"#!{sys.executable}\n{trap}")
+    (root / "bin/python3.12").chmod(0o755)
+    (root / "bin/python").symlink_to("python3.12")
+    put(packages / "torch/__init__.py", trap)
+    version = f"{trap}\n__version__ = '2.9.1'\ncuda: Optional[str] = {cuda!r}\nhip: Optional[str] = {hip!r}"
+    put(packages / "torch/version.py", version)
+    put(
+        packages / "torch/lib/libtorch_python.so",
+        b"\x7fELF\0sm_count\0sm_90\0" * bool(cuda and " " in targets) + b"\0%s\0" % targets.encode(),
+    )
+    for file in files:
+        put(packages / file, "")
+    return root
+
+
+def statuses(node, path, **config):
+    report = doctor(node, "--python", path, **config)
+    assert not (node.folder / "ran").exists()
+    return {check["name"]: check["status"] for check in report.checks if check["target"] == str(path)}, report
+
+
+@pytest.mark.parametrize(
+    ("model", "build", "problems"),
+    [
+        ("H100", {"cuda": "13.0", "targets": CU130}, {}),
+        ("H100", {"cuda": "13.4", "targets": CU130}, {}),
+        ("L40S", {"cuda": "12.6", "targets": CU126}, {}),
+        ("H100", {}, {"torch_build": "error"}),
+        ("H100", {"hip": "7.0.5", "targets": "gfx90a gfx942"}, {"torch_build": "error"}),
+        ("B200", {"cuda": "12.6", "targets": CU126}, {"torch_kernels": "error"}),
+        ("B200", {"cuda": "12.6", "targets": CU126 + " compute_90"}, {"torch_kernels": "warn"}),
+        ("GB10", {"cuda": "13.0", "targets": "sm_100a sm_120a"}, {"torch_kernels": "error"}),
+        ("A100", {"cuda": "13.0", "targets": CU130}, {"torch_cuda_version": "error"}),
+        ("H100", {"cuda": "13.0"}, {"torch_kernels": "unknown"}),
+    ],
+)
+def test_builds_on_nvidia(make_node, model, build, problems):
+    node = make_node(NvidiaNode, model, count=1)
+    found, _ = statuses(node, environment(node, **build) / "bin/python")
+    assert "torch_build" in found
+    assert {name: status for name, status in found.items() if status != "ok"} == problems
+
+
+@pytest.mark.parametrize(
+    ("build", "problems"),
+    [
+        ({"hip": "7.0.5", "targets": "gfx90a;gfx942:xnack-;gfx950"}, {}),
+        ({"hip": "6.0.3", "targets": "gfx908 gfx90a"}, {"torch_kernels": "warn"}),
+        ({"cuda": "13.0", "targets": CU130}, {"torch_build": "error"}),
+    ],
+)
+def test_builds_on_amd(mi300x_sysfs, build, problems):
+    found, _ = statuses(mi300x_sysfs, environment(mi300x_sysfs, **build))
+    assert "torch_build" in found
+    assert {name: status for name, status in found.items() if status != "ok"} == problems
+
+
+def test_cuda_compat_bridges_a_newer_major(make_node):
+    node = make_node(NvidiaNode, "A100", count=1, cuda=True)
+    node.system["libcuda"] = 13000
+    node.write()
+    found, _ = statuses(node, environment(node, cuda="13.0", targets=CU130), doctor={"cuda_init": True})
+    assert found["torch_cuda_version"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("files", "lacking"),
+    [
+        ([], [2, 3]),
+        (["flash_attn/cute/interface.py", "flash_attn_4-4.0.0b43.dist-info/METADATA"], [2, 3]),
+        (["flash_attn-2.8.3.dist-info/METADATA"], [3]),
+        (["vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so", "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so"], []),
+    ],
+)
+def test_a_missing_flash_attention_is_a_note_unless_required(make_node, files, lacking):
+    node = make_node(NvidiaNode, count=1)
+    path = environment(node, cuda="13.0", targets=CU130, files=files)
+    check = statuses(node, path)[1].check("flash_attention")
+    assert check["status"] == "ok"
+    assert [n for n in (2, 3) if f"FlashAttention {n}, which is not installed" in check["message"]] == lacking
+    required, _ = statuses(node, path, doctor={"require_flash_attention": 2})
+    assert required["flash_attention"] == ("error" if 2 in lacking else "ok")
+
+
+def test_packages_of_the_base_interpreter_count_where_the_environment_includes_them(bare):
+    base = environment(bare, "base")
+    (bare.folder / "venv/lib/python3.12/site-packages").mkdir(parents=True)
+    for included, message in (("true", "It has torch 2.9.1"), ("false", "It has no torch to check")):
+        put(bare.folder / "venv/pyvenv.cfg", f"home = {base}/bin\ninclude-system-site-packages = {included}")
+        assert statuses(bare, bare.folder / "venv")[1].check("python_environment")["message"] == message
+
+
+def test_each_bad_path_is_reported_with_its_cause_and_the_rest_goes_on(bare, space):
+    space.fuse("/var/tmp/hung", "hang")
+    put(environment(bare, "damaged") / "lib/python3.12/site-packages/torch/version.py", "cuda = (")
+    (bare.folder / "dangling").symlink_to("gone")
+    causes = {
+        "/var/tmp/hung/env": ("unknown", "timeout"),
+        f"{bare.folder}/absent": ("error", "does not exist"),
+        f"{bare.folder}/dangling": ("error", "broken symlink"),
+        f"{bare.folder}/home": ("error", "no site-packages"),
+        "/etc/passwd": ("error", "not a Python interpreter"),
+        f"{bare.folder}/damaged": ("error", "not valid Python"),
+        str(environment(bare)): ("ok", "torch 2.9.1"),
+        sys.executable: ("ok", "It has"),
+    }
+    report = doctor(bare, doctor={"python": list(causes), "timeout": 2})
+    for path, (status, cause) in causes.items():
+        check = report.check("python_environment", path)
+        assert (check["status"], cause in check["message"]) == (status, True), check

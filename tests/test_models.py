@@ -1,0 +1,223 @@
+"""Model folders. The configs are our own, in the shapes of public models."""
+
+import json
+import os
+
+import pytest
+
+from tests.rigs.exporter import doctor
+from tests.rigs.files import put
+from tests.rigs.nvidia.node import NvidiaNode
+
+
+def decoder(layers, heads, kv_heads, hidden, **more):
+    sizes = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return {"architectures": ["OwnForCausalLM"], "torch_dtype": "bfloat16", "hidden_size": hidden, **sizes, **more}
+
+
+PLAIN = decoder(32, 32, 8, 4096)
+ALTERNATING = ["sliding_attention", "full_attention"] * 12
+MOSTLY_LINEAR = (["linear_attention"] * 3 + ["full_attention"]) * 16
+# Config, then feed-forward, attention and KV bytes a token. The first six are shaped as Llama-3.1-8B, Qwen3-32B,
+# gpt-oss-20b, Qwen3.5-27B, Nemotron-3-Nano and DeepSeek-V3.
+SHAPES = {
+    "plain": (PLAIN, "dense", "gqa", 131_072),
+    "head_dim": (
+        decoder(64, 64, 8, 5120, head_dim=128, sliding_window=4096, use_sliding_window=False),
+        "dense",
+        "gqa",
+        262_144,
+    ),
+    "alternating": (
+        decoder(24, 64, 8, 2880, head_dim=64, layer_types=ALTERNATING, num_local_experts=32),
+        "routed_experts",
+        "gqa+sliding",
+        24_576,
+    ),
+    "nested": (
+        {
+            "architectures": ["OwnForConditionalGeneration"],
+            "text_config": decoder(64, 24, 4, 5120, head_dim=256, layer_types=MOSTLY_LINEAR),
+        },
+        "dense",
+        "gqa+linear",
+        65_536,
+    ),
+    "pattern": (
+        decoder(
+            18, 32, 2, 2688, head_dim=128, hybrid_override_pattern="ME*" * 6, n_routed_experts=128, n_shared_experts=1
+        ),
+        "shared_and_routed_experts",
+        "gqa+state_space",
+        6_144,
+    ),
+    "latent": (
+        decoder(61, 128, 128, 7168, kv_lora_rank=512, qk_rope_head_dim=64, v_head_dim=128),
+        "dense",
+        "mla",
+        70_272,
+    ),
+    "indexer": (
+        decoder(61, 128, 128, 7168, kv_lora_rank=512, qk_rope_head_dim=64, index_head_dim=128),
+        "dense",
+        "mla",
+        None,
+    ),
+    "global_heads": (
+        decoder(24, 16, 8, 2816, layer_types=ALTERNATING, global_head_dim=512),
+        "dense",
+        "gqa+sliding",
+        None,
+    ),
+    "all_sliding": (PLAIN | {"sliding_window": 4096, "max_position_embeddings": 32768}, "dense", "gqa+sliding", None),
+    "new_layer": (PLAIN | {"layer_types": ["full_attention", "something_new"]}, "dense", "gqa", None),
+    "wrong_types": (decoder("32", 32, [8], None, layer_types=7, num_experts=True), "", "mha", None),
+}
+
+
+def group(**weights):
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
+
+
+def safetensors(path, **tensors):
+    """Each tensor is a dtype and a size in bytes. The file is sparse."""
+    header, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, (dtype, size) in tensors.items():
+        header[name], end = {"dtype": dtype, "shape": [1], "data_offsets": [end, end + size]}, end + size
+    text = json.dumps(header).encode()
+    put(path, len(text).to_bytes(8, "little") + text)
+    os.truncate(path, 8 + len(text) + end)
+
+
+def model(node, name, config=PLAIN, **files):
+    folder = node.folder / name
+    for file, content in {"config": config, **files}.items():
+        put(folder / f"{file}.json", json.dumps(content))
+    return folder
+
+
+def read(node, *folders):
+    return node.read(models={"paths": list(map(str, folders))})
+
+
+def test_structure_and_kv_size_come_from_the_config_alone(bare):
+    page = read(bare, *(model(bare, name, config) for name, (config, *_) in SHAPES.items()))
+    for name, (_, feed_forward, attention, kv_bytes) in SHAPES.items():
+        labels = page.labels("model_info", model=name)
+        assert (labels["task"], labels["feed_forward"], labels["attention"]) == ("generation", feed_forward, attention)
+        assert page.value("model_kv_bytes_per_token", model=name) == kv_bytes, name
+    assert page.find("model_weight_bytes") == []
+    assert set(page.by("model", "model_complete").values()) == {0}
+
+
+def test_tasks(bare):
+    bert = PLAIN | {"architectures": ["BertModel"], "model_type": "bert"}
+    pooling = [{"type": "sentence_transformers.models.Pooling"}]
+    folders = [
+        model(bare, "bert", bert),
+        model(bare, "pooled", bert, modules=pooling),
+        model(bare, "causal", modules=pooling),
+    ]
+    page = read(bare, *folders)
+    assert set(page.by(("model", "task"), "model_info")) == {
+        ("bert", "encoder"),
+        ("pooled", "embedding"),
+        ("causal", "embedding"),
+    }
+    assert page.find("model_kv_bytes_per_token") == []
+
+
+def test_formats_and_whether_they_run_natively(h100):
+    mixed = {
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "W4A16_NVFP4"}},
+    }
+    cases = {
+        "bf16": (None, 1),
+        "fp8": ({"quant_method": "fp8"}, 1),
+        "nvfp4": (group(type="float", num_bits=4, group_size=16), 0),
+        "mxfp4": ({"quant_method": "mxfp4"}, 0),
+        "int4": (group(type="int", num_bits=4), None),
+        "fp8+nvfp4": (mixed, 0),
+        "other": ({"quant_method": "something_new"}, None),
+    }
+    folders = [model(h100, name, PLAIN | {"quantization_config": declared}) for name, (declared, _) in cases.items()]
+    page = read(h100, *folders, model(h100, "modelopt", hf_quant_config={"quantization": {"quant_algo": "FP8"}}))
+    assert set(page.by(("model", "format"), "model_info")) == {*((name, name) for name in cases), ("modelopt", "fp8")}
+    assert {name: page.value("model_format_native", model=name) for name in cases} == {
+        n: it[1] for n, it in cases.items()
+    }
+    check = doctor(h100, "--model", h100.folder / "nvfp4").check("model_format")
+    assert (check["status"], check["message"]) == ("warn", "NVFP4 weights will be emulated on NVIDIA H100 80GB HBM3.")
+
+
+def test_a_hub_snapshot_is_sized_through_its_index_and_fitted_to_the_gpus(make_node):
+    node = make_node(NvidiaNode, count=2)
+    shards = {"a": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"}
+    repository = "hub/models--acme--big"
+    snapshot = model(node, f"{repository}/snapshots/abc", **{"model.safetensors.index": {"weight_map": shards}})
+    model(node, f"{repository}/snapshots/old", {})
+    put(node.folder / repository / "refs/main", b"abc")
+    for name, shard in shards.items():
+        safetensors(node.folder / repository / "blobs" / name, **{name: ("BF16", 81559 << 20), "more": ("F32", 2)})
+        (snapshot / shard).symlink_to(f"../../blobs/{name}")
+    safetensors(snapshot / "consolidated.safetensors", again=("BF16", 999))
+    page = read(node, node.folder / repository)
+    assert page.value("model_weight_bytes", model="acme/big") == 2 * (81559 << 20) + 4
+    assert page.value("model_complete") == 1
+    assert page.value("model_min_gpus", gpu_model="NVIDIA H100 80GB HBM3") == 3
+    assert page.value("check_status", check="model_fits") == 1
+
+
+def test_each_damaged_model_is_reported_with_its_cause_and_the_rest_goes_on(bare, space):
+    def weights(name, content):
+        put(model(bare, name) / "model.safetensors", content)
+
+    def framed(header):
+        return len(header).to_bytes(8, "little") + header
+
+    safetensors(model(bare, "good") / "model.safetensors", a=("F16", 8))
+    weights("cut", (bare.folder / "good/model.safetensors").read_bytes()[:-1])
+    weights("header", (bare.folder / "good/model.safetensors").read_bytes()[:20])
+    weights("huge", (100_000_001).to_bytes(8, "little"))
+    weights("junk", framed(b'{"a": {"dtype": 1}}'))
+    weights("pointer", "version https://git-lfs.github.com/spec/v1")
+    safetensors(model(bare, "shard") / "model-00001-of-00002.safetensors", a=("F16", 8))
+    (model(bare, "link") / "model.safetensors").symlink_to("gone")
+    os.mkfifo(model(bare, "pipe") / "model.safetensors")
+    model(bare, "escape", **{"model.safetensors.index": {"weight_map": {"a": "../good/model.safetensors"}}})
+    put(bare.folder / "json/config.json", "{")
+    put(bare.folder / "deep/config.json", "[" * 100_000)
+    put(model(bare, "pickled") / "pytorch_model.bin", "")
+    space.fuse("/var/tmp/hung", "hang")
+    causes = {
+        "good": ("ok", "8 B of FP16 weights"),
+        "cut": ("warn", "is truncated: it has"),
+        "header": ("warn", "truncated within its header"),
+        "huge": ("warn", "past the limit"),
+        "junk": ("warn", "malformed header"),
+        "pointer": ("warn", "Git LFS pointer"),
+        "shard": ("warn", "model-00002-of-00002.safetensors is missing"),
+        "link": ("warn", "broken symlink"),
+        "pipe": ("warn", "not a regular file"),
+        "escape": ("warn", "outside the folder"),
+        "json": ("error", "malformed JSON"),
+        "deep": ("error", "malformed JSON"),
+        "absent": ("error", "does not exist"),
+        "pickled": ("ok", "not safetensors"),
+        "/var/tmp/hung": ("unknown", "timeout"),
+    }
+    report = doctor(bare, models={"paths": [str(bare.folder / name) for name in causes]}, doctor={"timeout": 2})
+    for name, (status, cause) in causes.items():
+        check = report.check("model_files", name.rpartition("/")[2])
+        assert (check["status"], cause in check["message"]) == (status, True), check
+
+
+@pytest.mark.parametrize("route", ["/", "/metrics"])
+def test_text_from_a_model_stays_text_and_two_of_one_name_stay_apart(bare, route):
+    config = PLAIN | {"architectures": ['<img src=x>"\\\n\ud800ForCausalLM']}
+    folders = [str(model(bare, f"{parent}/<b>", config)) for parent in "ab"]
+    daemon = bare.serve(models={"paths": folders})
+    page = daemon.scrape_until(lambda page: page.find("model_info"))
+    assert set(page.by("model", "model_info", architecture='<img src=x>"\\ForCausalLM')) == set(folders)
+    assert ("<img" in daemon.get(route).read().decode()) == (route == "/metrics")

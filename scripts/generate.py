@@ -9,6 +9,9 @@ from msgspec import inspect, to_builtins
 from exporter.checks.report import ALL_CHECKS
 from exporter.collectors.page import COLLECTOR_UP, COLLECTORS
 from exporter.config import Config
+from exporter.findings.catalogue import RULES
+from exporter.findings.rule import ENDINGS
+from exporter.findings.xids import XIDS_BY_ACTION
 
 ROOT = Path(__file__).resolve().parents[1]
 BEGIN = "<!-- The rest of this page is written by scripts/generate.py. -->"
@@ -80,6 +83,23 @@ def check_reference():
     yield table(["Check", "Passes when"], ([f"`{check.name}`", check.description] for check in ALL_CHECKS))
 
 
+def finding_reference():
+    rows = (
+        [
+            f"`{it.name}`",
+            it.meaning,
+            f"{it.threshold:g}" if it.threshold else "",
+            it.action,
+            ENDINGS[it.ending],
+            it.next_step,
+        ]
+        for it in RULES.values()
+    )
+    yield "## Findings\n\n" + table(["Finding", "Means", "Threshold", "Action", "Ends", "Next step"], rows)
+    rows = [[action, ", ".join(map(str, codes))] for action, codes in XIDS_BY_ACTION.items()]
+    yield "## Xids\n\n" + table(["Action", "Codes"], [*rows, ["watch", "Every other"]])
+
+
 def page(name, sections):
     path = ROOT / "docs" / name
     return path, "\n".join([path.read_text().partition(BEGIN)[0] + BEGIN + "\n", *sections])
@@ -90,6 +110,7 @@ def main():
         page("metrics.md", metric_reference()),
         page("configuration.md", config_reference()),
         page("checks.md", check_reference()),
+        page("findings.md", finding_reference()),
     ]
     stale = [(path, text) for path, text in wanted if not path.exists() or path.read_text() != text]
     for path, text in stale:

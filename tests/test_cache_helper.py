@@ -17,9 +17,7 @@ class Workloads:
     def __init__(self, node, space):
         require_root()
         self.node, self.space = node, space
-        self.procfs = node.folder / "proc"
-        self.procfs.mkdir()
-        (self.procfs / "locks").symlink_to("/proc/locks")
+        self.procfs = node.procfs
         self.report = node.folder / "run/caches.json"
         shutil.copy(stand_in_cuda() / "libcuda.so.1", space.path("/var/tmp"))
         space.shell("cd /var/tmp; mkdir -m 700 ann; chown 4242 ann; mkdir dev; touch dev/nvidia0 dev/null")

@@ -174,7 +174,7 @@ def test_metrics_replaces_its_output_file_whole(h100, tmp_path):
 def test_metrics_says_why_it_cannot_write_and_replaces_no_special_file(bare, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, cause in {"absent/gpu.prom": "No such file or directory", "pipe": "it is not a regular file"}.items():
-        done = bare.run("metrics", "--demo", "--log.level=error", "--output", tmp_path / name)
+        done = bare.run("metrics", bare.configure(), "--log.level=error", "--output", tmp_path / name)
         assert (done.returncode, done.stderr) == (1, f"gpunode-exporter: cannot write {tmp_path / name}: {cause}\n")
 
 

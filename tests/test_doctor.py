@@ -54,7 +54,7 @@ def test_the_xgmi_matrix_shows_a_link_that_is_down(mi300x):
     mi300x.down_links = {(wire.gpu, wire.port)}
     mi300x.write()
     text = mi300x.run("doctor", mi300x.configure()).stdout
-    row = text.partition("XGMI links")[2].splitlines()[2].split()
+    row = text.partition("XGMI links to each")[2].splitlines()[2].split()
     assert row == [wire.gpu, ".", "0/1", "DOWN", *"111111"]
     assert "libamd_smi.so" in text
 
@@ -112,8 +112,11 @@ def test_cuinit_catches_what_nvml_misses(make_node, code, fix):
     assert fix in report.check("cuda_driver")["suggestion"]
 
 
-def test_a_missing_libcuda_is_no_fault(h100):
+def test_a_missing_libcuda_is_no_fault_and_a_broken_one_is(h100):
     assert doctor(h100, doctor=CUDA_ON).check("cuda_driver")["status"] == "ok"
+    put(h100.folder / "lib/libcuda.so.1", b"")
+    h100.environment["LD_LIBRARY_PATH"] += f":{h100.folder}/lib"
+    assert doctor(h100, doctor=CUDA_ON).check("cuda_driver")["status"] == "error"
 
 
 def test_the_daemon_tries_cuinit_again_after_a_failure(make_node):

@@ -113,7 +113,9 @@ def test_each_bad_path_is_reported_with_its_cause_and_the_rest_goes_on(bare, spa
     space.fuse("/var/tmp/hung", "hang")
     put(environment(bare, "damaged") / "lib/python3.12/site-packages/torch/version.py", "cuda = (")
     (bare.folder / "dangling").symlink_to("gone")
+    (environment(bare, "closed") / "lib/python3.12/site-packages").chmod(0)
     causes = {
+        f"{bare.folder}/closed": ("unknown", "Permission denied"),
         "/var/tmp/hung/env": ("unknown", "timeout"),
         f"{bare.folder}/absent": ("error", "does not exist"),
         f"{bare.folder}/dangling": ("error", "broken symlink"),

@@ -79,7 +79,13 @@ def test_the_token_comes_from_its_file_unless_withheld(bare, serve):
 
 @pytest.mark.parametrize(
     ("status", "expected"),
-    [(429, ("unknown", "unknown")), (503, ("warn", "unknown")), (200, ("unknown", "ok")), (404, ("unknown", "ok"))],
+    [
+        (429, ("unknown", "unknown")),
+        (503, ("warn", "unknown")),
+        (403, ("warn", "unknown")),
+        (200, ("unknown", "ok")),
+        (404, ("unknown", "ok")),
+    ],
 )
 def test_a_rate_limit_an_outage_and_a_mirror_prove_nothing_about_the_token(bare, serve, status, expected):
     hub = serve(lambda path, token: (status, {}))
@@ -98,6 +104,7 @@ def test_nothing_is_asked_by_default_or_offline(bare, serve):
 def test_an_unreachable_hub_is_a_warning(bare, serve):
     _, report = online(bare, serve(), HF_ENDPOINT=f"http://{free_address()}")
     assert "Connection refused" in report.check("hf_reachable")["message"]
+    assert online(bare, serve(), HF_ENDPOINT="user:Secret@127.0.0.1:9")[0] == ("warn", "unknown")
 
 
 def test_the_token_follows_a_redirect_only_on_the_same_host(bare, serve):

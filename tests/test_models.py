@@ -70,6 +70,7 @@ SHAPES = {
         None,
     ),
     "all_sliding": (PLAIN | {"sliding_window": 4096, "max_position_embeddings": 32768}, "dense", "gqa+sliding", None),
+    "groups": (decoder(61, 64, None, 7168, num_attention_groups=1), "dense", "", None),
     "new_layer": (PLAIN | {"layer_types": ["full_attention", "something_new"]}, "dense", "gqa", None),
     "wrong_types": (decoder("32", 32, [8], None, layer_types=7, num_experts=True), "", "mha", None),
 }
@@ -136,7 +137,8 @@ def test_formats_and_whether_they_run_natively(h100):
         "bf16": (None, 1),
         "fp8": ({"quant_method": "fp8"}, 1),
         "nvfp4": (group(type="float", num_bits=4, group_size=16), 0),
-        "mxfp4": ({"quant_method": "mxfp4"}, 0),
+        "mxfp4": ({"global_quant_config": {"weight": {"dtype": "fp4", "group_size": 32}}}, 0),
+        "awq": ({"quant_method": "awq"}, None),
         "int4": (group(type="int", num_bits=4), None),
         "fp8+nvfp4": (mixed, 0),
         "other": ({"quant_method": "something_new"}, None),
@@ -204,7 +206,7 @@ def test_each_damaged_model_is_reported_with_its_cause_and_the_rest_goes_on(bare
         "json": ("error", "malformed JSON"),
         "deep": ("error", "malformed JSON"),
         "absent": ("error", "does not exist"),
-        "pickled": ("ok", "not safetensors"),
+        "pickled": ("unknown", "not safetensors"),
         "/var/tmp/hung": ("unknown", "timeout"),
     }
     report = doctor(bare, models={"paths": [str(bare.folder / name) for name in causes]}, doctor={"timeout": 2})

@@ -42,7 +42,7 @@ def test_golden_pages(make_node, request, name):
     text = node.read(sampling={"ignore_gpus": node.addresses[2:]}).text
     run(prometheus_program("promtool"), "check", "metrics", input=text)
     # Facts of the test machine have no place in the page that is kept.
-    text = re.sub(r'(?m)^.*(gpunode_node_|check="cpu_extensions").*\n', "", text)
+    text = re.sub(r"(?m)^.*gpunode_node_(info|cpu_cores|cpu_threads|memory).*\n", "", text)
     golden = ROOT / f"tests/golden/{name}.prom"
     if request.config.getoption("--update"):
         golden.write_text(VARYING.sub(r"\1 0", text))

@@ -47,6 +47,15 @@ def blind_spot(snapshot: Snapshot, config: Config) -> Iterator[Opinion]:
         if blind := [address for address, gpu in awake.items() if spot.applies(gpu)]:
             where = "any GPU" if len(blind) == len(awake) else ", ".join(blind)
             yield Opinion("unknown", f"{spot.unseen} cannot be seen on {where}", spot.fix, name, advisory=True)
+    if snapshot.gpus and (health := snapshot.health):
+        if health.kernel_log_failure or not config.health.read_kernel_log:
+            why = health.kernel_log_failure.detail if health.kernel_log_failure else "it is switched off"
+            message = f"Xids 79, 119 and 120, and amdgpu's resets, can be missed without the kernel log ({why})"
+            fix = "Run as root, or grant CAP_SYSLOG as the systemd unit does. In a container, mount /dev/kmsg."
+            yield Opinion("unknown", message, fix, "kernel_log", advisory=True)
+        if health.lacks_state_dir:
+            message = "Findings and the list of GPUs are lost with a restart"
+            yield Opinion("unknown", message, "Set health.state_dir.", "state", advisory=True)
     if snapshot.gpus and snapshot.bus is None and not snapshot.simulated:
         message = "The PCI bus cannot be seen, so a GPU that the driver drops goes unnoticed after a restart"
         yield Opinion("unknown", message, "Mount the host's /sys, and set --path.sysfs.", "pci_bus", advisory=True)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from exporter.config import Config
+from exporter.readings.health import ACTIONS, Action
 from exporter.readings.snapshot import GpuStatus, Snapshot
 
 Status = Literal["ok", "warn", "error", "unknown"]
@@ -18,6 +19,7 @@ class Opinion(NamedTuple):
     message: str
     suggestion: str = ""
     target: str = ""
+    action: Action = "none"
     # An unknown that is a standing limit of the node, and leaves the overall status alone.
     advisory: bool = False
 
@@ -34,7 +36,7 @@ class Result(Struct, frozen=True):
     status: Status
     message: str
     suggestion: str = ""
-    action: str = "none"
+    action: Action = "none"
     advisory: bool = False
 
 
@@ -48,7 +50,7 @@ def overall(results: Iterable[Result]) -> Status:
 
 
 def worst_first(results: Iterable[Result]) -> list[Result]:
-    return sorted(results, key=lambda result: WORST_FIRST.index(result.status))
+    return sorted(results, key=lambda result: (WORST_FIRST.index(result.status), -ACTIONS.index(result.action)))
 
 
 def size_in_words(size_bytes: float) -> str:

@@ -34,13 +34,17 @@ def fits(model: Model, snapshot: Snapshot) -> Iterator[Fit]:
         features = native_features(gpu.identity)
         answers = {name: (features and features | ALWAYS_NATIVE).get(name) for name in model.formats}
         emulated = [name for name, native in answers.items() if native is False]
-        memory = gpu.reading.memory if gpu.reading else None
+        memory = gpu.reading.memory if gpu.reading and not gpu.reading.mig_enabled else None
         yield Fit(
             gpu.identity.model,
             emulated,
             native=False if emulated else True if answers and all(answers.values()) else None,
             gpus_needed=math.ceil(model.weight_bytes / memory.total_bytes) if model.weight_bytes and memory else None,
-            gpus_present=sum(other.identity.model == gpu.identity.model for other in snapshot.gpus),
+            gpus_present=sum(
+                not (it.reading and it.reading.mig_enabled)
+                for it in snapshot.gpus
+                if it.identity.model == gpu.identity.model
+            ),
         )
 
 
@@ -77,9 +81,11 @@ def model_files(snapshot: Snapshot, config: Config) -> Iterator[Opinion]:
             opinion = Opinion(
                 "unknown", f"The weights cannot be read: {problems}. {describe(model)}", "Check their rights."
             )
+        elif model.complete is None:
+            message = f"Its weights are not safetensors, and were not checked. {describe(model)}"
+            opinion = Opinion("unknown", message, "Convert them to safetensors.", advisory=True)
         else:
-            unchecked = " Its weights are not safetensors, and were not checked." * (model.complete is None)
-            opinion = Opinion("ok", describe(model) + unchecked)
+            opinion = Opinion("ok", describe(model))
         yield opinion._replace(target=model.name)
 
 

@@ -41,6 +41,8 @@ def suggest(vendor: Vendor | None, failure: Failure) -> str:
 @check("gpus_present")
 def gpus_present(snapshot: Snapshot, config: Config) -> Iterator[Opinion]:
     """The node has at least one GPU to watch. Having none is a warning, and no more."""
+    if snapshot.paused_until_seconds:
+        return
     if snapshot.gpus:
         readable = sum(gpu.reading is not None for gpu in snapshot.gpus)
         on_bus = (

@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from exporter.checks import blind_spots, caches, cufft, environments, host, hub, models, reach
+from exporter.checks import blind_spots, caches, cufft, environments, host, hub, models, reach, verdict
 from exporter.checks.model import Check, Result, Status, overall, worst_first
 from exporter.checks.node_report import NodeReport, node_report
+from exporter.checks.verdict import Verdict
 from exporter.config import Config
+from exporter.readings.health import Finding, PastFinding
 from exporter.readings.snapshot import Snapshot
 
 ALL_CHECKS: tuple[Check, ...] = tuple(
     check
-    for subject in (reach, host, caches, cufft, hub, environments, models, blind_spots)
+    for subject in (reach, verdict, host, caches, cufft, hub, environments, models, blind_spots)
     for check in subject.CHECKS
 )
 
@@ -24,6 +26,9 @@ class Summary(Struct):
     status: Status
     checks: list[Result]
     simulated: bool = False
+    verdict: Verdict | None = None
+    findings: list[Finding] = []
+    history: dict[str, tuple[PastFinding, ...]] = {}
     node: NodeReport = field(default_factory=NodeReport)
 
 
@@ -34,11 +39,19 @@ class Report(NamedTuple):
 
     def summary(self) -> Summary:
         return Summary(
-            overall(self.results), worst_first(self.results), self.snapshot.simulated, node_report(self.snapshot)
+            overall(self.results),
+            worst_first(self.results),
+            self.snapshot.simulated,
+            verdict.verdict_of(self.snapshot, self.config),
+            verdict.open_findings(self.snapshot),
+            self.snapshot.health.state.history if self.snapshot.health else {},
+            node_report(self.snapshot),
         )
 
 
-def make_report(snapshot: Snapshot, config: Config, checks: Iterable[Check] = ALL_CHECKS) -> Report:
+def make_report(
+    snapshot: Snapshot, config: Config, checks: Iterable[Check] = (*verdict.FINDING_CHECKS, *ALL_CHECKS)
+) -> Report:
     return Report(snapshot, [result for check in checks for result in _run(check, snapshot, config)], config)
 
 

@@ -2,6 +2,7 @@
 
 import http.client
 from base64 import b64encode
+from collections.abc import Mapping
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -15,7 +16,7 @@ class NoAnswer(Exception):
     pass
 
 
-def fetch_health(url: str, result: type[T], timeout_seconds: float) -> T:
+def fetch_health(url: str, result: type[T], timeout_seconds: float, headers: Mapping[str, str] = {}) -> T:
     try:
         place = urlsplit(url if "://" in url else f"http://{url}")
         connect = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[place.scheme]
@@ -26,7 +27,9 @@ def fetch_health(url: str, result: type[T], timeout_seconds: float) -> T:
     path = place.path.rstrip("/").removesuffix("/health").removesuffix("/metrics") + "/health"
     where = place.netloc.rpartition("@")[2]
     try:
-        connection.request("GET", path, headers={"Authorization": f"Basic {credentials}"} if place.username else {})
+        connection.request(
+            "GET", path, headers={**headers, **({"Authorization": f"Basic {credentials}"} if place.username else {})}
+        )
         response = connection.getresponse()
         if response.status != 200:
             raise NoAnswer(f"the daemon at {where} answered HTTP {response.status}")

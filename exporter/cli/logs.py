@@ -64,6 +64,9 @@ class ChangeLog:
 
     def note(self, results: list[Result]) -> None:
         before, self._statuses = self._statuses, {(result.name, result.target): result.status for result in results}
+        for name, target in sorted(before.keys() - self._statuses.keys()):
+            if before[name, target] in ("warn", "error"):
+                log.info("check ended", check=name, target=target)
         for result in results:
             if result.status != before.get((result.name, result.target), "ok"):
                 details = {"target": result.target, "message": result.message, "suggestion": result.suggestion}

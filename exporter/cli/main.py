@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn, get_args
 
 from exporter import __version__
-from exporter.config import ConfigError
+from exporter.config import ConfigError, forms
 from exporter.config.schema import DEFAULT_PORT, LogFormat, LogLevel
 
 USAGE_MISTAKE = 2
@@ -87,6 +87,24 @@ def make_parser() -> Parser:
         doctor.add_argument(
             flag, dest=key, action="append", type=_path, metavar="PATH", help=f"a {what} to check; can be repeated"
         )
+    health = command("health", "the daemon's verdict in one line", _json_flag, mistake_code=UNKNOWN)
+    health.add_argument("--url", default=f"http://127.0.0.1:{DEFAULT_PORT}", help="(default %(default)s)")
+    health.add_argument("--for", dest="caller", choices=("slurm", "npd", "nagios"), help="use that caller's codes")
+    pause = command("pause", "release the GPUs for maintenance", _control_flags)
+    pause.add_argument(
+        "--for",
+        dest="seconds",
+        type=_as(forms.positive_duration),
+        default="10m",
+        metavar="DURATION",
+        help="(default 10m)",
+    )
+    command("resume", "end a pause", _control_flags)
+    ack = command("ack", "end findings by hand", _control_flags)
+    ack.add_argument("gpu", nargs="?", type=_as(forms.pci_address), metavar="ADDRESS", help="only this GPU's")
+    ack.add_argument("--finding", metavar="NAME", help="only this finding")
+    ack.add_argument("--all", action="store_true", help="every open finding")
+    ack.add_argument("--removed", action="store_true", help="the GPU was removed on purpose, and is no longer expected")
     jit_cache = command("jit-cache", "judge your own JIT caches", _config_flags, _json_flag, mistake_code=UNKNOWN)
     jit_cache.add_argument("--probe", action="store_true", help="also time a cuFFT plan on an idle GPU")
     run = command("exec", "run a command, with a private CUDA cache if its own is unusable", mistake_code=EXEC_FAILED)
@@ -97,8 +115,19 @@ def make_parser() -> Parser:
 
 
 # A `dest` with a dot names the config key that the flag overrides.
-def _config_flags(parser: Parser) -> None:
+def _control_flags(parser: Parser) -> None:
+    _file_flag(parser)
+    parser.add_argument(
+        "--socket", dest="health.control_socket", type=_path, metavar="PATH", help="the daemon's socket"
+    )
+
+
+def _file_flag(parser: Parser) -> None:
     parser.add_argument("--config.file", dest="config_file", type=Path, metavar="FILE", help="YAML config (optional)")
+
+
+def _config_flags(parser: Parser) -> None:
+    _file_flag(parser)
     for name, default in (("sysfs", "/sys"), ("procfs", "/proc")):
         parser.add_argument(
             f"--path.{name}",
@@ -129,3 +158,13 @@ def _path(text: str) -> str:
         raise argparse.ArgumentTypeError(f"{text!a} is not a printable path")
     found = text if os.path.lexists(text) or "/" in text else shutil.which(text)
     return os.path.abspath(found or text)  # noqa: PTH100 - a symlink must stay one
+
+
+def _as(parse: Callable[[str], object]) -> Callable[[str], object]:
+    def parse_or_explain(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"{text!a} is not {expected}") from None
+
+    return parse_or_explain

@@ -5,14 +5,18 @@ import math
 import signal
 import socket
 from argparse import Namespace
+from pathlib import Path
 
 from exporter import __version__
 from exporter.checks.report import make_report
+from exporter.cli.control import controlled
 from exporter.cli.logs import ChangeLog, configure_logging, log
 from exporter.cli.settings import read_settings
 from exporter.collectors.page import Renderer
 from exporter.config import Config, ConfigError
 from exporter.config.forms import host_and_port
+from exporter.config.schema import DEFAULT_CONTROL_SOCKET
+from exporter.readings.snapshot import Snapshot
 from exporter.sampling.sampler import Sampler
 from exporter.web.pages import Page
 from exporter.web.routes import make_app
@@ -38,7 +42,7 @@ def run(options: Namespace) -> int:
 class Daemon:
     def __init__(self, options: Namespace, config: Config) -> None:
         self._options = options
-        self._sampler = Sampler(config, simulated=options.demo)
+        self._sampler = Sampler(config, simulated=options.demo, is_daemon=True)
         self._renderer = Renderer()
         self._changes = ChangeLog()
         self._page: Page | None = None
@@ -54,7 +58,11 @@ class Daemon:
         # If the readings stop, so does the daemon: its supervisor can then start it again.
         reading.add_done_callback(lambda _: stopping.set())
         try:
-            async with serving(make_app(self._current_page, lambda: self._ready), listeners):
+            path = self._sampler.config.health.control_socket or (not self._options.demo and DEFAULT_CONTROL_SOCKET)
+            async with (
+                serving(make_app(self._current_page, lambda: self._ready), listeners),
+                controlled(self._sampler, Path(path) if path else None),
+            ):
                 for listener in listeners:
                     log.info("listening", url=url_of(listener), version=__version__, simulated=self._options.demo)
                 await stopping.wait()
@@ -65,8 +73,13 @@ class Daemon:
             reading.cancel()
             await self._sampler.close()
 
-    async def _current_page(self, patience_seconds: float = math.inf) -> Page:
+    async def _current_page(self, patience_seconds: float = math.inf, may_be_partial: bool = True) -> Page:
         snapshot = await self._sampler.snapshot(patience_seconds)
+        if snapshot.partial and self._page and not may_be_partial:
+            return self._page
+        return self._page_of(snapshot)
+
+    def _page_of(self, snapshot: Snapshot) -> Page:
         if self._page is None or self._page.report.snapshot is not snapshot:
             config = self._sampler.config
             page = Page(make_report(snapshot, config), self._renderer, config.web.disabled_families)
@@ -77,9 +90,8 @@ class Daemon:
         return self._page
 
     async def _keep_reading(self) -> None:
-        await self._sampler.first_snapshot()
-        gpus = (await self._current_page()).report.snapshot.gpus
-        self._sampler.surveys.follow(self._sampler.config)
+        gpus = self._page_of(await self._sampler.first_snapshot()).report.snapshot.gpus
+        self._sampler.start_background_work()
         self._ready = True
         log.info("ready", gpus=len(gpus), readable=sum(gpu.reading is not None for gpu in gpus))
         while True:
@@ -101,6 +113,4 @@ class Daemon:
             log.warning("web.listen_address changes only with a restart")
         self._sampler.reconfigure(config)
         self._sampler.reload_error = ""
-        if self._ready:
-            self._sampler.surveys.follow(config)
         log.info("config reloaded")

@@ -11,7 +11,7 @@ from exporter.config.load import load, nearest
 
 def read_settings(options: Namespace) -> Config:
     path: Path | None = options.config_file
-    config = load(path, Config, forms.FORMS | {"metric name": _family_pattern}) if path else Config()
+    config = load(path, Config, forms.FORMS | DECLARED_NAMES) if path else Config()
     for name, value in vars(options).items():
         if "." in name and value is not None:
             section, key = name.split(".")
@@ -31,3 +31,19 @@ def _family_pattern(text: str) -> str:
     if len(text) > 200 or not families_matching((text,)):
         raise ValueError(f"a metric family; the nearest is {nearest(text, (family.name for family in ALL_FAMILIES))}")
     return text
+
+
+def _finding_name(text: str, *, with_threshold: bool = False) -> str:
+    from exporter.findings.catalogue import RULES
+
+    names = [name for name, rule in RULES.items() if rule.threshold is not None or not with_threshold]
+    if text not in names:
+        raise ValueError(f"a finding{' with a threshold' * with_threshold}; the nearest is {nearest(text, names)}")
+    return text
+
+
+DECLARED_NAMES: forms.Parsers = {
+    "metric name": _family_pattern,
+    "finding": _finding_name,
+    "finding with a threshold": lambda text: _finding_name(text, with_threshold=True),
+}

@@ -40,6 +40,7 @@ def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
 def print_problems(results: Iterable[Result]) -> None:
     for result in worst_first(result for result in results if result.status != "ok"):
         title = f"{inert(result.name)}  {inert(result.target)}".rstrip()
+        title += f"  {styled(inert(result.action), 'heading')}" * (result.action != "none")
         say(f"{styled(result.status.upper().ljust(7), result.status)}  {title}")
         say(indent(inert(result.message), " " * 9))
         say(indent("\n".join(map(inert, result.suggestion.split("\n"))), " " * 9) + "\n")

@@ -38,7 +38,9 @@ class InventoryCollector(Subject):
         per_node(
             "gpu_up",
             "1 if this reading reached the GPU.",
-            lambda report: {gpu.address: gpu.reading is not None for gpu in report.snapshot.gpus},
+            lambda report: {
+                gpu.address: gpu.reading is not None for gpu in report.snapshot.gpus if gpu.reading or gpu.failure
+            },
             by=("gpu",),
         ),
         per_node(
@@ -66,13 +68,18 @@ class InventoryCollector(Subject):
         ),
         per_node(
             "gpus_expected",
-            "GPUs that are on the PCI bus, are listed by a library, or have been seen before.",
-            lambda report: len(report.snapshot.gpus),
+            "GPUs that are on the PCI bus, are listed by a library, or are remembered; or "
+            "health.expected_gpus if that is more.",
+            lambda report: max(len(report.snapshot.gpus), report.config.health.expected_gpus or 0),
         ),
         per_node(
             "gpus_usable",
             "GPUs that this reading reached.",
-            lambda report: sum(gpu.reading is not None for gpu in report.snapshot.gpus),
+            lambda report: (
+                None
+                if report.snapshot.paused_until_seconds
+                else sum(gpu.reading is not None for gpu in report.snapshot.gpus)
+            ),
         ),
         per_node(
             "gpus_on_bus", "GPUs on the PCI bus, less those set aside for virtual machines.", _on_bus, ("vendor",)

@@ -78,5 +78,6 @@ FORMS: Parsers = {
     "address": listen_address,
     "PCI address": pci_address,
     "absolute path": absolute_path,
-    "metric name": str,
+    # The commands check these against the declarations, which this layer does not know.
+    **dict.fromkeys(("metric name", "finding", "finding with a threshold"), str),
 }

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from exporter.readings.caches import CacheKind
+from exporter.readings.health import Action
 
 
 class ConfigError(Exception):
@@ -26,8 +27,11 @@ ListenAddress = Annotated[str, written_as("address")]
 PciAddress = Annotated[str, written_as("PCI address")]
 AbsolutePath = Annotated[str, written_as("absolute path")]
 FamilyPattern = Annotated[str, written_as("metric name")]
+FindingName = Annotated[str, written_as("finding")]
+ThresholdName = Annotated[str, written_as("finding with a threshold")]
 
 DEFAULT_PORT = 19835
+DEFAULT_CONTROL_SOCKET = "/run/gpunode-exporter/control.sock"
 LogLevel = Literal["debug", "info", "warn", "error"]
 LogFormat = Literal["console", "json"]
 
@@ -168,6 +172,36 @@ class Models(Section, frozen=True):
     interval: Annotated[PositiveDuration, about("How often the daemon reads them.")] = 3600.0
 
 
+class HealthSettings(Section, frozen=True):
+    expected_gpus: Annotated[int | None, about("How many GPUs the node should have. It counts whole cards.")] = None
+    actions: Annotated[
+        dict[FindingName, Action], about("The action for a [finding](findings.md). `none` switches it off.")
+    ] = {}
+    thresholds: Annotated[dict[ThresholdName, float], about("The threshold of a finding that has one.")] = {}
+    xids: Annotated[dict[int, Action], about("The action for an Xid.")] = {}
+    window: Annotated[PositiveDuration, about("The time over which rising counters are added up.")] = 600.0
+    quiet_time: Annotated[Duration, about("How long a finding that ends by quiet must not recur.")] = 21600.0
+    backlog: Annotated[
+        PositiveDuration, about("Events that are older than this when first read are counted, and raise no finding.")
+    ] = 3600.0
+    read_kernel_log: Annotated[
+        bool, about("Whether events are read from the kernel log. A change needs a restart.")
+    ] = True
+    kernel_log: Annotated[
+        AbsolutePath, about("The device, or a file of its lines or dmesg's. A change needs a restart.")
+    ] = "/dev/kmsg"
+    state_dir: Annotated[
+        AbsolutePath | None,
+        about("Where findings and the inventory are kept. Unset, it is systemd's `STATE_DIRECTORY`, or nowhere."),
+    ] = None
+    control_socket: Annotated[
+        AbsolutePath | None,
+        about(
+            f"The socket for `pause`, `resume` and `ack`. Unset, it is `{DEFAULT_CONTROL_SOCKET}`; the demo has none."
+        ),
+    ] = None
+
+
 class Config(Section, frozen=True):
     web: Web = field(default_factory=Web)
     log: Log = field(default_factory=Log)
@@ -178,3 +212,4 @@ class Config(Section, frozen=True):
     cufft: Cufft = field(default_factory=Cufft)
     doctor: Doctor = field(default_factory=Doctor)
     models: Models = field(default_factory=Models)
+    health: HealthSettings = field(default_factory=HealthSettings)

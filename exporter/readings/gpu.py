@@ -54,6 +54,13 @@ class Memory(Record, frozen=True):
     reserved_bytes: int | None = None
 
 
+class XidsSeen(Record, frozen=True):
+    """Running totals by code, which start again whenever the listener's name changes."""
+
+    listener: str
+    counts: dict[int, int]
+
+
 class Gpu(Record, frozen=True):
     """One reading of one physical GPU."""
 
@@ -92,6 +99,7 @@ class Gpu(Record, frozen=True):
     bad_pages: dict[str, int] = {}
     repair_pending: dict[str, bool] = {}
     recovery_action: str | None = None
+    xids_seen: XidsSeen | None = None
 
     pcie_generation: int | None = None
     pcie_width_lanes: int | None = None

@@ -3,6 +3,7 @@
 from exporter.readings.base import Failure, Record, Vendor
 from exporter.readings.caches import Cache, HelperStatus, Probe
 from exporter.readings.gpu import Driver, Gpu, Identity
+from exporter.readings.health import Health
 from exporter.readings.software import CudaStart, Environment, Host, Hub, Model, ModelStore
 
 
@@ -71,6 +72,8 @@ class Snapshot(Record, frozen=True):
     sources: tuple[SourceStatus, ...] = ()
     source_errors: dict[tuple[str, str, str], int] = {}
     surveys: Surveys = Surveys()
+    health: Health | None = None
+    paused_until_seconds: float = 0
     usage: ProcessUsage | None = None
     simulated: bool = False
     for_a_person: bool = False

@@ -33,6 +33,11 @@ class Errands:
         self.nursery = Nursery()
         self._abandoned: dict[tuple[str, Call], Worker] = {}
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
+        self._in_driver: list[Worker] = []
+
+    @property
+    def pids_in_driver(self) -> list[int]:
+        return [worker.process.pid for worker in self._in_driver if worker.process.returncode is None]
 
     @asynccontextmanager
     async def start(
@@ -60,7 +65,9 @@ class Errands:
             def launch() -> Worker:
                 if one_of_many and len(set(self._abandoned.values())) >= MAX_ABANDONED:
                     raise OSError(errno.EAGAIN, f"{MAX_ABANDONED} earlier ones are stuck")
-                return self.nursery.start(start, name, environment)
+                worker = self.nursery.start(start, name, environment)
+                self._in_driver = [it for it in self._in_driver if it.process.returncode is None] + [worker] * in_driver
+                return worker
 
             errand = Errand(launch, stuck, in_stages=in_driver)
             try:

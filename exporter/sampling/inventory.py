@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from exporter.config import Config
 from exporter.readings.base import Failure, Vendor
 from exporter.readings.gpu import Gpu, Identity
+from exporter.readings.health import RememberedGpu
 from exporter.readings.snapshot import BusDevice
 from exporter.sampling.continuity import Continuity
 from exporter.sources.base import SourceError
@@ -35,6 +36,23 @@ class Inventory:
     def configure(self, config: Config) -> None:
         self._config = config
         self._pci = PciBus(config.sampling.sysfs)
+
+    def recall(self, remembered: dict[str, RememberedGpu], *, has_rebooted: bool) -> None:
+        self.refresh()
+        # Addresses can shift with a reboot, as when a virtual machine moves. With none lacking, none is missing.
+        if has_rebooted and len(self.gpus) >= len(remembered):
+            remembered = {address: gpu for address, gpu in remembered.items() if address in self.gpus}
+        self.add({address: gpu.vendor for address, gpu in remembered.items()})
+        for address in remembered.keys() & self.gpus.keys():
+            self.gpus[address].identity = remembered[address].identity
+
+    def forget(self, address: str) -> bool:
+        """Only a GPU that is not on the bus can be forgotten."""
+        self.refresh()
+        if address not in self.gpus or address in (self.bus or {}):
+            return False
+        del self.gpus[address], self._seen[address]
+        return True
 
     def refresh(self) -> set[Vendor]:
         """Scans the bus. Returns the vendors with a GPU that has newly come or found its driver."""

@@ -41,6 +41,7 @@ class Lane:
         self._failure = Failure("error")
         self._failures_in_a_row = 0
         self._retry_at = 0.0
+        self._is_retired = False
 
     async def open(self, deadline: float) -> Failure | None:
         if self.worker and self.worker.ended:
@@ -106,8 +107,12 @@ class Lane:
         self.worker = self.driver = self._successor = None
         self._wants_successor = False
 
+    def retire(self) -> None:
+        self._is_retired = True
+        self.stop()
+
     def _launch(self) -> Worker | None:
-        if time.monotonic() < self._retry_at:
+        if self._is_retired or time.monotonic() < self._retry_at:
             return None
         try:
             return self._nursery.start(self._start, self._name)

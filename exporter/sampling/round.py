@@ -23,7 +23,10 @@ ErrorCounts = Counter[tuple[str, str, str]]
 
 
 class Round:
-    def __init__(self, inventory: Inventory, errors: ErrorCounts, seconds: float, patience_seconds: float) -> None:
+    def __init__(
+        self, inventory: Inventory, errors: ErrorCounts, seconds: float, patience_seconds: float, paused_until: float
+    ) -> None:
+        self._paused_until = paused_until
         self.started = time.monotonic()
         self._taken_at = time.time()
         self._inventory = inventory
@@ -45,7 +48,8 @@ class Round:
 
     def snapshot(self) -> Snapshot:
         gpus = (
-            self._gpus.get(address) or GpuStatus(address, known.vendor, known.identity, failure=UNANSWERED)
+            self._gpus.get(address)
+            or GpuStatus(address, known.vendor, known.identity, failure=None if self._paused_until else UNANSWERED)
             for address, known in sorted(self._inventory.gpus.items())
         )
         return Snapshot(
@@ -54,6 +58,7 @@ class Round:
             bus=self._inventory.bus,
             sources=tuple(status for _, status in sorted(self._sources.items())),
             source_errors=dict(self._errors),
+            paused_until_seconds=self._paused_until,
         )
 
     async def _read_vendor(self, chain: Chain) -> None:

@@ -27,6 +27,7 @@ class Supervisor:
         self._nursery = nursery
         self._isolated: dict[str, Lane] = {}
         self._recovered: set[str] = set()
+        self._is_stopped = False
         self._listed_by: Worker | None = None
         # For each GPU that keeps failing: when a fresh start is next due, and the wait before that.
         self._renewals: dict[str, tuple[float, float]] = {}
@@ -86,8 +87,9 @@ class Supervisor:
                 lane.renew()
 
     def stop(self) -> None:
+        self._is_stopped = True
         for lane in (self.shared, *self._isolated.values()):
-            lane.stop()
+            lane.retire()
 
     async def _count(self, deadline: float) -> Outcome[int]:
         """Also tells a driver that has restarted from one GPU that says so."""
@@ -111,7 +113,7 @@ class Supervisor:
 
     def _isolate(self, address: str) -> bool:
         # A source with one thread is AMD SMI, whose start opens every GPU. The sysfs source stands in for it.
-        if self.kind.one_thread or not address:
+        if self.kind.one_thread or not address or self._is_stopped:
             return False
         self._isolated.setdefault(address, Lane(self.kind, self._config, self._nursery))
         return True

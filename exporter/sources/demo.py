@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from exporter.config import Config
 from exporter.readings.base import Vendor
-from exporter.readings.gpu import Driver, Gpu, Identity, Link, Memory
+from exporter.readings.gpu import Driver, Gpu, Identity, Link, Memory, XidsSeen
 from exporter.sources.base import SourceError
 
 AMD = [f"0000:{bus:02x}:00.0" for bus in (0x05, 0x26, 0x46, 0x65)]
@@ -121,6 +121,7 @@ def _nvidia(address: str, load: Load) -> Gpu:
         row_remap_failed=False,
         repair_pending={"row_remap": False},
         recovery_action="none",
+        xids_seen=XidsSeen("demo", {31: int(load.seconds / 300) + 1} if address == NVIDIA[0] else {}),
         pcie_receive_bytes_per_second=load.now * 8e9,
         pcie_transmit_bytes_per_second=load.now * 2e9,
         links=tuple(

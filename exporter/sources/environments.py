@@ -12,7 +12,7 @@ from exporter.config import Config
 from exporter.readings.software import Environment, TorchBuild
 from exporter.sources import units
 from exporter.sources.base import SourceError
-from exporter.sources.user_files import opened, problem, read_small, require_folder
+from exporter.sources.user_files import opened, problem, read_small, require_folder, require_listable
 
 PACKAGE_FOLDERS = (
     "local/lib/{}/dist-packages",
@@ -29,7 +29,7 @@ FLASH_ATTENTION = (
     (2, "flash-attn", "flash_attn-2*.dist-info"),
     (2, "flash-attn", "flash_attn_2_cuda*.so"),
     (2, "vLLM", "vllm/vllm_flash_attn/_vllm_fa2_C*.so"),
-    (3, "flash-attn-3", "flash_attn_3-*.*-info"),
+    (3, "flash-attn-3", "flash_attn_3-*"),
     (3, "vLLM", "vllm/vllm_flash_attn/_vllm_fa3_C*.so"),
     (4, "flash-attn-4", "flash_attn_4-*.dist-info"),
 )
@@ -42,7 +42,9 @@ class EnvironmentSource:
     def inspect(self, number: str) -> Environment:
         given = self._paths[int(number)]
         folders = _package_folders(Path(given))
-        torch = next((folder / "torch" for folder in folders if os.path.lexists(folder / "torch/version.py")), None)
+        require_listable(*folders, *(folder / "torch" for folder in folders))
+        installed = (it for it in folders if os.path.lexists(it / "torch/version.py") or any(it.glob("torch-*-info")))
+        torch = next((folder / "torch" for folder in installed), None)
         provided = {
             version: package
             for version, package, pattern in reversed(FLASH_ATTENTION)
@@ -55,7 +57,10 @@ class EnvironmentSource:
 
 def _package_folders(path: Path) -> list[Path]:
     """For an interpreter, an environment's folder, or a site-packages folder."""
+    require_listable(path.parent)
     if path.is_file():
+        if path.parent.name == "shims":
+            raise SourceError("not_found", "it is a shim; name the interpreter behind it, as `pyenv which python` does")
         if not path.name.startswith(("python", "pypy")):
             raise SourceError("not_found", "it is not a Python interpreter")
         # A virtual environment's interpreter is a symlink out of it, and is followed only if it belongs to none.
@@ -67,8 +72,11 @@ def _package_folders(path: Path) -> list[Path]:
         if path.name.endswith("-packages") or any(path.glob("*.dist-info")):
             return [path]
         prefix, version = path, None
+    require_listable(prefix, prefix / "lib", *prefix.glob("lib/python3*"))
     if not (folders := list(_below(prefix, version[0] if version else "python3.*"))):
         raise SourceError("not_found", "it is not a Python environment: it has no site-packages")
+    if version and not (prefix / "pyvenv.cfg").exists():
+        folders = [*_below(Path(os.path.expanduser("~/.local")), version[0]), *folders]  # noqa: PTH111
     with suppress(SourceError):
         settings = os.fsdecode(read_small(prefix / "pyvenv.cfg"))
         if (home := re.search(r"(?m)^home *= *(.+)", settings)) and re.search(r"(?i)site-packages *= *true", settings):

@@ -93,11 +93,13 @@ class HubSource:
 
     def ask(self) -> Hub:
         endpoint = (_setting("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        shown = printable(re.sub("//.*@", "//", endpoint))
+        is_valid = re.fullmatch("https?://[^@]+", endpoint)
+        # What is not a plain address may hold a password.
+        shown = printable(endpoint) if is_valid else "HF_ENDPOINT"
         if _is_true("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
             return Hub(shown, "offline")
-        if not re.fullmatch("https?://[^@]+", endpoint):
-            return Hub(shown, "unreachable", detail="HF_ENDPOINT must be an http or https address with no password")
+        if not is_valid:
+            return Hub(shown, "unreachable", detail="it must be an http or https address with no password")
         # `/api/models/<name>` itself answers 200 with no token, even for a gated model.
         url = f"{endpoint}/api/models/{quote(self._model)}/auth-check"
         try:
@@ -106,7 +108,8 @@ class HubSource:
             hub = Hub(shown, "reachable", time.monotonic() - started)
             if anonymous.status == 429:
                 return replace(hub, state="rate_limited", token="rate_limited")
-            if anonymous.status >= 500 or anonymous.status == 407:
+            # A firewall or a login page answers so, and the Hub does not.
+            if anonymous.status // 100 in (3, 5) or anonymous in (Reply(403, ""), Reply(407, "")):
                 return Hub(shown, "unreachable", detail=f"it answered HTTP {anonymous.status}")
             token, detail = self._try_token(url, anonymous)
             return replace(hub, token=token, detail=detail)

@@ -4,7 +4,7 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -60,3 +60,13 @@ def require_folder(path: Path) -> None:
         ) from None
     except OSError as error:
         raise SourceError.from_os_error(error, "it cannot be opened") from None
+
+
+def require_listable(*folders: Path) -> None:
+    """`glob` and `exists` pass over a closed folder in silence, which would look like an empty one."""
+    for folder in folders:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            try:
+                os.scandir(folder).close()
+            except PermissionError as error:
+                raise SourceError.from_os_error(error, printable(str(folder))) from None

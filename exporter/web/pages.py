@@ -24,5 +24,5 @@ class Page:
         return gzip.compress(self.metrics, compresslevel=1, mtime=0)
 
 
-# Takes the seconds that the caller is prepared to wait.
-PageSource = Callable[[float], Awaitable[Page]]
+# Takes the seconds that the caller is prepared to wait, and whether an unfinished reading is better than the last one.
+PageSource = Callable[[float, bool], Awaitable[Page]]

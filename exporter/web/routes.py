@@ -16,11 +16,11 @@ TIME_TO_SEND_SECONDS = 0.5
 
 
 def make_app(page_source: PageSource, is_ready: Callable[[], bool]) -> web.Application:
-    async def page_for(request: web.Request) -> Page:
-        return await page_source(_patience_seconds(request.headers.get(TIMEOUT_HEADER, "")))
+    async def page_for(request: web.Request, *, may_be_partial: bool = False) -> Page:
+        return await page_source(_patience_seconds(request.headers.get(TIMEOUT_HEADER, "")), may_be_partial)
 
     async def metrics(request: web.Request) -> web.Response:
-        page = await page_for(request)
+        page = await page_for(request, may_be_partial=True)
         headers = {"Content-Type": METRICS_CONTENT_TYPE, "Vary": "Accept-Encoding"}
         if _accepts_gzip(request.headers.get("Accept-Encoding", "")):
             return web.Response(body=page.metrics_gzipped, headers=headers | {"Content-Encoding": "gzip"})

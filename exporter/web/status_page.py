@@ -16,7 +16,7 @@ body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem aut
 table { border-collapse: collapse; width: 100%; }
 th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid #8884; }
 code { font-size: .9em; } td > code { white-space: nowrap; }
-.suggestion { opacity: .8; white-space: pre-wrap; overflow-wrap: anywhere; }
+.suggestion { opacity: .8; font-family: monospace; font-size: .9em; white-space: pre-wrap; overflow-wrap: anywhere; }
 .status { padding: .05rem .5rem; border-radius: .3rem; color: #fff; font-weight: 600; }
 .ok { background: #1a7f37; } .warn { background: #9a6700; } .error { background: #cf222e; }
 .unknown { background: #59636e; }
@@ -71,7 +71,7 @@ def _code(text: str) -> str:
 def _checks(results: list[Result]) -> str:
     rows = (
         [
-            _badge(result.status),
+            _badge(result.status) + f" <b>{result.action}</b>" * (result.action != "none"),
             _code(result.name),
             _code(result.target),
             f'{escape(result.message)}<div class="suggestion">{escape(result.suggestion)}</div>',
@@ -84,7 +84,7 @@ def _checks(results: list[Result]) -> str:
 def _gpu_row(gpu: GpuStatus) -> list[str]:
     row = [_code(gpu.address), escape(gpu.identity.model or gpu.vendor), escape(gpu.identity.serial)]
     if (now := gpu.reading) is None:
-        return [*row, *[""] * 5, f"{_badge('error')} {gpu.failure.reason if gpu.failure else ''}"]
+        return [*row, *[""] * 5, f"{_badge('error')} {gpu.failure.reason}" if gpu.failure else "paused"]
     busy, memory = now.utilization_ratio.get("compute"), now.memory
     states = [link.up for link in now.links if link.up is not None]
     return [

@@ -7,12 +7,16 @@ import subprocess
 import sys
 import time
 import urllib.request
+import uuid
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.rigs.files import put
 
 COMMAND = str(Path(sys.executable).with_name("gpunode-exporter"))
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -77,7 +81,13 @@ class Page:
         return sample.labels
 
     def families_of(self, gpu):
-        return {sample.name.removeprefix("gpunode_") for sample in self.find(gpu=gpu)}
+        """Those that come from a reading of it, and not from its events or findings."""
+        names = {sample.name.removeprefix("gpunode_") for sample in self.find(gpu=gpu)}
+        return {name for name in names if not name.startswith(("xid_", "gpu_event", "gpu_action", "finding_"))}
+
+    def findings(self):
+        found = self.by(("finding", "gpu", "action"), "finding_start_timestamp_seconds")
+        return {(name, gpu): action for name, gpu, action in found}
 
     def down(self):
         return {gpu for gpu, up in self.by("gpu", "gpu_up").items() if not up}
@@ -95,11 +105,27 @@ class Node:
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder / "home")}
         self.environment |= {"TMPDIR": str(folder), "CUDA_MPS_PIPE_DIRECTORY": str(folder / "mps")}
         self.environment["HF_ENDPOINT"] = "http://127.0.0.1:9"
+        self.kernel_log, self.control_socket, self.procfs = folder / "kmsg", folder / "c.sock", folder / "proc"
+        put(self.procfs / "cpuinfo", "model name : Test CPU\nflags : avx avx2 fma")
+        (self.procfs / "locks").symlink_to("/proc/locks")
+        self.reboot()
         self.wrapper = []
         self.daemons = []
 
     def base_config(self):
-        return merged(QUICK, {"sampling": {"sysfs": str(self.sysfs)}})
+        health = {"kernel_log": str(self.kernel_log), "control_socket": str(self.control_socket)}
+        return merged(QUICK, {"sampling": {"sysfs": str(self.sysfs), "procfs": str(self.procfs)}, "health": health})
+
+    def reboot(self):
+        put(self.procfs / "sys/kernel/random/boot_id", uuid.uuid4())
+        put(self.kernel_log, b"")
+        self._sequence = count()
+
+    def log(self, *messages, priority=3, seconds_ago=0):
+        """Adds records as /dev/kmsg gives them."""
+        microseconds = int((time.monotonic() - seconds_ago) * 1e6)
+        with self.kernel_log.open("a") as log:
+            log.writelines(f"{priority},{next(self._sequence)},{microseconds},-;{text}\n" for text in messages)
 
     def configure(self, **config):
         self.config_file.write_text(yaml.safe_dump(merged(self.base_config(), config)))

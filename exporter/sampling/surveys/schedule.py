@@ -16,7 +16,7 @@ from exporter.readings.snapshot import Snapshot, SourceStatus, Surveys
 from exporter.sampling.errands import Errands
 from exporter.sampling.worker import Outcome
 
-# A survey has timeouts of its own, so only a fault in the exporter lets its findings grow this old.
+# A survey has timeouts of its own, so only a fault in the exporter lets its results grow this old.
 EXPIRY_INTERVALS = 3
 EXPIRY_MARGIN_SECONDS = 300
 
@@ -50,7 +50,7 @@ class Survey(ABC):
         """Sets its own fields, and leaves the others."""
 
 
-class Findings(NamedTuple):
+class Taken(NamedTuple):
     found: Surveys
     status: SourceStatus
     expires_at: float
@@ -60,29 +60,30 @@ class Schedule:
     def __init__(self, surveys: Iterable[Survey]) -> None:
         self._surveys = list(surveys)
         self._loops: dict[str, tuple[object, asyncio.Task[None]]] = {}
-        self._findings: dict[str, Findings] = {}
+        self._taken: dict[str, Taken] = {}
 
     def current(self) -> tuple[Surveys, list[SourceStatus]]:
-        fresh = [findings for findings in self._findings.values() if findings.expires_at > time.monotonic()]
+        fresh = [taken for taken in self._taken.values() if taken.expires_at > time.monotonic()]
         fields = {name: value for it in fresh for name, value in asdict(it.found).items() if value is not None}
-        return Surveys(**fields), sorted((findings.status for findings in fresh), key=lambda status: status.source)
+        return Surveys(**fields), sorted((taken.status for taken in fresh), key=lambda status: status.source)
 
     def start_once(self, config: Config, names: Iterable[str]) -> list[asyncio.Task[None]]:
         for survey in self._surveys:
             if survey.name in names and survey.interval_seconds(config):
                 unfinished = SourceStatus(survey.name, failure=Failure("timeout"), is_survey=True)
-                self._findings[survey.name] = Findings(Surveys(), unfinished, math.inf)
+                self._taken[survey.name] = Taken(Surveys(), unfinished, math.inf)
                 self._loops[survey.name] = None, asyncio.create_task(self._take(survey, config), name=survey.name)
         return [task for _, task in self._loops.values()]
 
-    def follow(self, config: Config) -> None:
+    def follow(self, config: Config, without: Iterable[str]) -> None:
         """Starts, restarts or stops each survey to match the config."""
         for survey in self._surveys:
-            settings = survey.settings(config)
-            if survey.name not in self._loops or self._loops[survey.name][0] != settings:
+            settings, is_wanted = survey.settings(config), survey.name not in without
+            if not is_wanted or survey.name not in self._loops or self._loops[survey.name][0] != settings:
                 self.stop(survey.name)
-                self._findings.pop(survey.name, None)
-                self._loops[survey.name] = settings, asyncio.create_task(self._repeat(survey, config))
+                self._taken.pop(survey.name, None)
+                if is_wanted:
+                    self._loops[survey.name] = settings, asyncio.create_task(self._repeat(survey, config))
 
     def stop(self, *names: str) -> None:
         for name in names or list(self._loops):
@@ -99,10 +100,10 @@ class Schedule:
         started, found, failure = time.monotonic(), Surveys(), None
         try:
             found = await survey.take(config)
-        except Exception as error:  # noqa: BLE001 - a broken survey must cost only its own findings
+        except Exception as error:  # noqa: BLE001 - a broken survey must cost only its own results
             failure = Failure("error", ascii(error))
         status = SourceStatus(survey.name, failure=failure, duration_seconds=time.monotonic() - started, is_survey=True)
         expires_at = (
             time.monotonic() + (survey.interval_seconds(config) or 0) * EXPIRY_INTERVALS + EXPIRY_MARGIN_SECONDS
         )
-        self._findings[survey.name] = Findings(found, status, expires_at)
+        self._taken[survey.name] = Taken(found, status, expires_at)

@@ -3,6 +3,7 @@
 import ctypes
 
 from exporter.sources.base import SourceError
+from exporter.sources.units import printable
 
 # From cuda.h. `cuGetErrorName` is not asked, because a stub or a mismatched library answers nothing.
 STATUS_NAMES = {
@@ -26,7 +27,8 @@ class Cuda:
         try:
             self._library = ctypes.CDLL("libcuda.so.1")
         except OSError as error:
-            raise SourceError("no_library", str(error)) from None
+            is_absent = str(error).startswith("libcuda.so.1: cannot open shared object file: No such file")
+            raise SourceError("no_library" if is_absent else "error", printable(str(error))) from None
 
     def call(self, name: str, *arguments: object) -> None:
         """A failure's detail starts with the name of its status, and a colon."""

@@ -29,6 +29,10 @@ def formats_of(config: Settings, text: Settings, modelopt: Settings, weights: We
 def _declared(quantization: Settings) -> Iterable[str]:
     if layers := _sections(quantization.get("quantized_layers")):
         return (_marked(layer.get("quant_algo")) for layer in layers)
+    quark = quantization.get("global_quant_config")
+    for weight in _sections({"weight": quark.get("weight")} if isinstance(quark, Mapping) else None):
+        dtype = str(weight.get("dtype"))
+        return [_described({"type": "float", "num_bits": 4, **weight}) if dtype == "fp4" else _marked(dtype)]
     named = (_marked(quantization.get(key)) for key in ("quant_algo", "format", "quant_method"))
     if found := next((name for name in named if name != UNKNOWN), None):
         return [found]

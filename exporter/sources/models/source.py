@@ -11,9 +11,9 @@ from exporter.sources import units
 from exporter.sources.models import structure
 from exporter.sources.models.formats import formats_of
 from exporter.sources.models.weights import read_weights
-from exporter.sources.user_files import parse_json, read_small, require_folder
+from exporter.sources.user_files import parse_json, read_small, require_folder, require_listable
 
-OTHER_WEIGHTS = ("*.bin", "*.gguf", "*.pt", "*.pth", "*.onnx")
+OTHER_WEIGHTS = ("pytorch_model*.bin", "*.gguf", "consolidated*.pt*", "*.onnx")
 MAX_PROBLEMS = 5
 
 
@@ -30,8 +30,9 @@ class ModelSource:
     def describe(self, number: str) -> Model:
         given = self._paths[int(number)]
         folder = _snapshot(Path(given))
+        require_listable(folder)
         config = parse_json(folder / "config.json", read_small(folder / "config.json"))
-        text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+        text = next((it for it in map(config.get, ("text_config", "llm_config")) if isinstance(it, dict)), config)
         architectures = config.get("architectures")
         architecture = units.text(str(architectures[0])) if architectures and isinstance(architectures, list) else ""
         has_pooling = "Pooling" in str(_optional(folder / "modules.json", list))
@@ -42,7 +43,7 @@ class ModelSource:
         problems = [error.failure.detail for error in weights.problems]
         complete: bool | None = bool(weights.bytes_by_dtype) and not problems
         if not (weights.bytes_by_dtype or problems):
-            has_other_weights = any(any(folder.glob(pattern)) for pattern in OTHER_WEIGHTS)
+            has_other_weights = any(it.is_file() for pattern in OTHER_WEIGHTS for it in folder.glob(pattern))
             complete, problems = (None, []) if has_other_weights else (False, ["it has no weights"])
         elif problems and all(error.failure.reason == "no_permission" for error in weights.problems):
             complete = None

@@ -1,5 +1,6 @@
 """A model's task, layers and KV cache, from the keys of its config and never from its name."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ SHARED_EXPERT_KEYS = (
     "shared_expert_intermediate_size",
     "moe_shared_expert_intermediate_size",
     "shared_intermediate_size",
+    "share_expert_dim",
     # Gemma 4 and Llama 4 run a dense block beside the experts.
     "enable_moe_block",
     "intermediate_size_mlp",
@@ -28,6 +30,10 @@ OTHER_RULES = (
     "block_configs",
     "compress_ratios",
     "cross_attention_layers",
+    "_block_types",
+    "attention_window_size",
+    "block_types",
+    "full_attn_idxs",
     "global_head_dim",
     "hybrid_layer_pattern",
     "index_head_dim",
@@ -38,6 +44,7 @@ OTHER_RULES = (
     "new_decoder_architecture",
     "num_global_key_value_heads",
     "num_kv_shared_layers",
+    "zero_expert_num",
 )
 GROWING_LAYERS = ("full_attention", "attention", "*")
 FIXED_LAYERS = {
@@ -65,10 +72,10 @@ def task_of(architecture: str, settings: Settings, *, has_pooling: bool) -> str:
     tasks = {
         # Some embedding models keep a causal architecture's name, so the pooling module is asked first.
         "embedding": has_pooling,
-        "generation": architecture.endswith(GENERATING),
+        "generation": architecture.endswith(GENERATING) or "AutoModelForCausalLM" in str(settings.get("auto_map")),
         "encoder": is_encoder or architecture.endswith("ForMaskedLM"),
     }
-    return next((task for task, applies in tasks.items() if applies), "embedding" * architecture.endswith("Model"))
+    return next((task for task, applies in tasks.items() if applies), "")
 
 
 def feed_forward_of(settings: Settings) -> str:
@@ -85,7 +92,11 @@ def attention_of(settings: Settings) -> Attention:
     if not heads:
         return Attention("", None)
     kv_heads = positive(settings, "num_key_value_heads") or heads
-    if any(map(settings.get, ("multi_query", "multi_query_attention", "new_decoder_architecture", "block_configs"))):
+    # With no count of KV heads, they equal the heads only if no other key seems to say otherwise.
+    says_otherwise = any(
+        re.search("kv_|_kv|query|groups|attn_config|block_configs", key) and settings[key] for key in settings
+    )
+    if says_otherwise and not positive(settings, "num_key_value_heads", "kv_lora_rank"):
         return Attention("", None)
     if latent := positive(settings, "kv_lora_rank"):
         kind, rope = "mla", positive(settings, "qk_rope_head_dim")

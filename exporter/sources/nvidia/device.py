@@ -6,6 +6,7 @@ from exporter.readings.gpu import Gpu, Identity
 from exporter.sources import units
 from exporter.sources.base import Parts, first_supported, require_signs_of_life
 from exporter.sources.nvidia import mig, reliability, throttle
+from exporter.sources.nvidia.events import XidListener
 from exporter.sources.nvidia.gpm import Activity, GpmSampler
 from exporter.sources.nvidia.nvlink import LINK_COUNT_FIELD, LINK_SPEED_FIELD, NvLinks
 from exporter.sources.nvidia.nvml import Fields, call
@@ -42,6 +43,7 @@ class Device:
         self._driver_version = driver_version
         self._constants: dict[tuple[object, ...], Any] = {}
         self._gpm = GpmSampler(handle) if gpm else None
+        self._xids = XidListener(handle)
         self._links = NvLinks(handle)
         self._throttle_fields = throttle.time_fields(driver_version)
         self._field_ids = (
@@ -98,6 +100,7 @@ class Device:
             bad_pages=reliability.read_retired_pages(parts, fields),
             repair_pending=remapping.pending | reliability.read_pending_repairs(parts, self._handle, fields),
             recovery_action=parts.one("recovery_action", lambda: reliability.recovery_action(fields)),
+            xids_seen=parts.one("xid_events", self._xids.read),
             pcie_generation=parts.one("pcie_link", lambda: units.within(ask("CurrPcieLinkGeneration"), 1, 9)),
             pcie_width_lanes=parts.one("pcie_link", lambda: units.lanes(ask("CurrPcieLinkWidth"))),
             pcie_max_generation=parts.one("pcie_max", lambda: units.within(constant("MaxPcieLinkGeneration"), 1, 9)),
@@ -114,6 +117,7 @@ class Device:
         return require_signs_of_life(gpu)
 
     def release(self) -> None:
+        self._xids.release()
         if self._gpm:
             self._gpm.release()
 

@@ -123,6 +123,9 @@ class AmdNode(Node):
         self.overrides[address] |= values
         self.write()
 
+    def reset(self, address):
+        self.set(address, energy=1)
+
     def set_ecc(self, address, block, corrected=0, uncorrected=0, deferred=0):
         text = f"ue: {uncorrected}\nce: {corrected}" + (f"\nde: {deferred}" if block == "umc" else "")
         put(self.device(address) / f"ras/{block}_err_count", text)

@@ -120,6 +120,18 @@ class NvidiaNode(Node):
         }
         self.set(address, {"MigMode": (1, 1), "MaxMigDeviceCount": 7, "UtilizationRates": "!3", "RemappedRows": "!3"})
 
+    def xid_event(self, address, code):
+        number = self.gpus[address].get("xids", 0)
+        self.set(address, {f"xid/{number}": code, "xids": number + 1})
+
+    def reset(self, address):
+        self.set(address, {"TotalEnergyConsumption": 1})
+
+    def unplug(self, address):
+        (self.sysfs / "bus/pci/devices" / address).unlink()
+        del self.gpus[address]
+        self.write()
+
     def record_calls(self):
         self.call_log.write_text("")
         self.system["log"] = self.call_log

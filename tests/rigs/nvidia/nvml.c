@@ -234,6 +234,29 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldV
     return 0;
 }
 
+/* Events. `xids` is how many a GPU has had, and `xid/<n>` the code of each. A set gets those after it registers. */
+
+typedef struct { nvmlDevice_t device; unsigned long long next; } event_set;
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *out) { *out = calloc(1, sizeof(event_set)); return 0; }
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) { free(set); return 0; }
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types, nvmlEventSet_t set) {
+    ENTER(number_of(device));
+    *(event_set *)set = (event_set){device, 0};
+    scenario_numbers(&((event_set *)set)->next, 1, "%d/xids", number_of(device));
+    return types == nvmlEventTypeXidCriticalError ? 0 : NVML_ERROR_NOT_SUPPORTED;
+}
+
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t opaque, nvmlEventData_t *out, unsigned milliseconds) {
+    event_set *set = (event_set *)opaque;
+    ENTER(number_of(set->device));
+    *out = (nvmlEventData_t){.device = set->device, .eventType = nvmlEventTypeXidCriticalError};
+    if (!scenario_numbers(&out->eventData, 1, "%d/xid/%llu", number_of(set->device), set->next)) return set->next++, 0;
+    usleep(milliseconds * 1000);
+    return NVML_ERROR_TIMEOUT;
+}
+
 /* What an old driver has no symbol for */
 #ifndef OLD_DRIVER
 

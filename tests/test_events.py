@@ -56,8 +56,12 @@ def xid(node, gpu, code, *, nvml=True, kernel=True, times=1, **options):
     ],
 )
 def test_lines_of_the_kernel_log(tmp_path, line, events):
-    (tmp_path / "log").write_text(line + "\n")
-    assert [event[:2] for event in KernelLog(str(tmp_path / "log"), -1).read_batch()] == [(GPU, it) for it in events]
+    (tmp_path / "log").write_text("Jan  3 01:00:00 host kernel: NVRM: Xid (PCI:0000:1a:00): 79, of an earlier boot\n")
+    log = KernelLog(str(tmp_path / "log"), -1)
+    assert log.read_batch() == []
+    with (tmp_path / "log").open("a") as file:
+        file.write(line + "\n")
+    assert [event[:2] for event in log.read_batch()] == [(GPU, it) for it in events]
 
 
 def test_each_code_has_a_counter_and_an_event_seen_twice_counts_once(node):

@@ -249,6 +249,14 @@ def test_one_bad_reading_is_no_finding_and_an_unreadable_value_ends_none(make_no
     assert seen == [False, False, False, True, True, False]
 
 
+def test_a_spike_in_a_counter_is_no_storm(make_node):
+    node = make_node(NvidiaNode, count=1)
+    daemon = node.serve()
+    for count in (0, 500_000, 0, 0):
+        node.set(node.addresses[0], ecc("corrected", "dram", count))
+        assert daemon.scrape().findings() == {}
+
+
 def test_the_policy_is_data(h100):
     first, second, third = h100.addresses[:3]
     h100.set(first, {"EccMode": (0, 0)})

@@ -16,7 +16,7 @@ from tests.rigs.exporter import eventually
 from tests.rigs.files import put
 from tests.rigs.namespace import Namespace, require_root
 from tests.rigs.nvidia.node import NvidiaNode
-from tests.rigs.nvidia.profiles import ecc
+from tests.rigs.nvidia.profiles import ecc, field
 from tests.rigs.tools import ROOT
 
 # The daemon's own path from an event to a report, without its start, which would take most of a second each time.
@@ -194,3 +194,29 @@ def test_only_root_and_the_daemons_user_are_obeyed_and_only_on_the_socket(node):
     assert daemon.scrape().value("exporter_paused") == 0
     second = node.serve()
     assert "another daemon" in second.logs(level="warning")[0]["error"]
+
+
+def test_an_xid_that_may_have_followed_a_reset_stands(node):
+    gpu = node.addresses[0]
+    daemon = node.serve()
+    command(node, "pause")
+    node.reset(gpu)
+    node.log(f"NVRM: Xid (PCI:{gpu[:-2]}): 119, timeout")
+    daemon.scrape()
+    command(node, "resume")
+    assert [daemon.scrape().findings() for _ in range(4)] == [{("xid_serious", gpu): "reset"}] * 4
+
+
+def test_a_slowdown_outlasts_a_restart_and_an_ack_does_not_outlast_a_reboot(node):
+    hot, sick = node.addresses
+    health = {"state_dir": str(node.folder / "state"), "thresholds": {"thermal_slowdown": 0.5}}
+    node.set(hot, field(270, f"0+{10**9}"))
+    node.set(sick, ecc("uncorrected", "dram", 5))
+    daemon = node.serve(health=health)
+    daemon.scrape_until(lambda page: len(page.findings()) == 2)
+    command(node, "ack", sick)
+    daemon.stop()
+    node.reboot()
+    node.set(sick, ecc("uncorrected", "dram", 2))
+    daemon = node.serve(health=health | {"thresholds": {}}, sampling={"share_window": 99})
+    assert daemon.scrape().findings() == {("thermal_slowdown", hot): "drain", ("ecc_uncorrectable", sick): "reset"}

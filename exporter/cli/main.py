@@ -72,6 +72,7 @@ def make_parser() -> Parser:
         metavar="ADDRESS",
         help=f"where to listen; can be repeated (default :{DEFAULT_PORT})",
     )
+    serve.add_argument("--web.config.file", dest="web_config_file", type=Path, metavar="FILE", help="TLS and passwords")
     metrics = command("metrics", "print one reading", _reading_flags, _log_flags)
     metrics.add_argument("--output", type=Path, metavar="FILE", help="replace this file atomically instead of printing")
     check_config = command("check-config", "validate a config file, and print the settings in effect")

@@ -12,6 +12,7 @@ from exporter.checks.report import make_report
 from exporter.cli.control import controlled
 from exporter.cli.logs import ChangeLog, configure_logging, log
 from exporter.cli.settings import read_settings
+from exporter.cli.systemd import keep_systemd_informed
 from exporter.collectors.page import Renderer
 from exporter.config import Config, ConfigError
 from exporter.config.forms import host_and_port
@@ -20,6 +21,7 @@ from exporter.readings.snapshot import Snapshot
 from exporter.sampling.sampler import Sampler
 from exporter.web.pages import Page
 from exporter.web.routes import make_app
+from exporter.web.security import Security
 from exporter.web.server import bind, serving, url_of
 
 # A scraper with the same interval as ours is given time to arrive first, so that the GPUs are not read twice.
@@ -35,7 +37,8 @@ def run(options: Namespace) -> int:
     if options.demo and not vars(options)["web.listen_address"]:
         # A real node's config must not put simulated GPUs in front of its Prometheus.
         addresses = (f"127.0.0.1:{host_and_port(addresses[0])[1]}",)
-    asyncio.run(Daemon(options, config).run(bind(addresses)))
+    security = Security(options.web_config_file)
+    asyncio.run(Daemon(options, config).run(bind(addresses), security))
     return 0
 
 
@@ -48,29 +51,33 @@ class Daemon:
         self._page: Page | None = None
         self._ready = False
 
-    async def run(self, listeners: list[socket.socket]) -> None:
+    async def run(self, listeners: list[socket.socket], security: Security) -> None:
         loop = asyncio.get_running_loop()
         stopping = asyncio.Event()
         loop.add_signal_handler(signal.SIGHUP, self._reload)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stopping.set)
+        informing = asyncio.create_task(keep_systemd_informed())
         reading = asyncio.create_task(self._keep_reading())
         # If the readings stop, so does the daemon: its supervisor can then start it again.
         reading.add_done_callback(lambda _: stopping.set())
         try:
             path = self._sampler.config.health.control_socket or (not self._options.demo and DEFAULT_CONTROL_SOCKET)
             async with (
-                serving(make_app(self._current_page, lambda: self._ready), listeners),
+                serving(make_app(self._current_page, lambda: self._ready), listeners, security),
                 controlled(self._sampler, Path(path) if path else None),
             ):
                 for listener in listeners:
-                    log.info("listening", url=url_of(listener), version=__version__, simulated=self._options.demo)
+                    log.info(
+                        "listening", url=url_of(listener, security), version=__version__, simulated=self._options.demo
+                    )
                 await stopping.wait()
                 log.info("stopping")
             if reading.done():
                 reading.result()
         finally:
             reading.cancel()
+            informing.cancel()
             await self._sampler.close()
 
     async def _current_page(self, patience_seconds: float = math.inf, may_be_partial: bool = True) -> Page:

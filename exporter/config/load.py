@@ -76,7 +76,7 @@ class _Converter:
         try:
             return kind.cls(**values)
         except ValueError as error:
-            raise _at(node, f"{name}: {error}") from None
+            raise _at(node, f"{name}{name and ': '}{error}") from None
 
 
 def _key_names(kind: inspect.StructType) -> Iterator[str]:

@@ -95,7 +95,11 @@ def pcie_narrow(case: Case) -> Evidence | None:
     gpu = case.reading("pcie_link")
     width, siblings = gpu.pcie_width_lanes or 0, case.siblings()
     wider = [other.pcie_width_lanes or 0 for other in siblings if (other.pcie_width_lanes or 0) > width]
-    if width == gpu.pcie_max_width_lanes or len(wider) * 2 <= len(siblings):
+    if width == gpu.pcie_max_width_lanes:
+        return None
+    if len(wider) * 2 <= len(siblings):
+        if any(other.failure for other in case.snapshot.gpus):
+            raise NotKnown
         return None
     # A workstation's slots are often of different widths, and a desktop card narrows its link at idle.
     action: Action | None = None if len(wider) > 2 and gpu.ecc_errors_total else "watch"
@@ -113,13 +117,21 @@ def pcie_replays_rising(case: Case) -> Evidence | None:
 )
 def thermal_slowdown(case: Case) -> Evidence | None:
     """Heat has held the clocks down for this many seconds within `health.window`. A power cap does not count."""
-    return grown(case, "thermal", "s of slowdown ({part})")
+    return _slowed_down(case, "thermal")
 
 
 @rule("drain", "clears", "Check the power supplies and their feeds, in the BMC's log.", 300)
 def power_brake(case: Case) -> Evidence | None:
     """The same for a brake from outside the GPU: NVIDIA's power brake, or AMD's PROCHOT."""
-    return grown(case, "brake", "s of slowdown ({part})")
+    return _slowed_down(case, "brake")
+
+
+def _slowed_down(case: Case, signal: str) -> Evidence | None:
+    evidence = grown(case, signal, "s of slowdown ({part})")
+    if evidence is None and case.trend.seconds_followed < case.settings.window:
+        # After a restart or a pause, a finding stands until there is a whole window to judge it by.
+        raise NotKnown
+    return evidence
 
 
 RULES = (

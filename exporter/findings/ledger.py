@@ -33,8 +33,11 @@ class Ledger:
         self._trends: defaultdict[str, Trend] = defaultdict(Trend)
         # Conditions that hold and are no finding yet: since when, on the monotonic clock, and in how many readings.
         self._pending: dict[tuple[str, str], tuple[float, int]] = {}
+        self._has_advanced = False
+        # For each GPU: when its energy counter was last seen going on, and how many readings since have been lower.
+        self._energy_marks: dict[str, tuple[float, int]] = dict.fromkeys(self._gpus, (time.time(), 0))
         if saved.boot_id != boot_id:
-            self._end(lambda finding: RULES[finding.name].ending != "clears", "reboot")
+            self._end(_ends_with_a_reset, "reboot")
             self._tallies.clear()
             self._gpus = {address: RememberedGpu(gpu.vendor, gpu.identity) for address, gpu in self._gpus.items()}
 
@@ -67,6 +70,7 @@ class Ledger:
                 # While paused nothing is read, so only events can be judged.
                 if not snapshot.paused_until_seconds or rule.ending == "reset":
                     self._apply(rule, case)
+        self._has_advanced = True
 
     def acknowledge(self, gpu: str | None, name: str | None) -> list[Finding]:
         chosen = [it for it in self.state.open_findings if gpu in (None, it.gpu) and name in (None, it.name)]
@@ -92,14 +96,32 @@ class Ledger:
             if known.identity.uuid and gpu.identity.uuid and known.identity.uuid != gpu.identity.uuid:
                 self.forget_gpu(gpu.address)
                 known = RememberedGpu(gpu.vendor, gpu.identity)
-            energy = known.energy_joules if reading.energy_joules_total is None else reading.energy_joules_total
-            if energy < known.energy_joules:
-                self._end(lambda it: it.gpu == gpu.address and RULES[it.name].ending != "clears", "reset")
-                self._trends.pop(gpu.address, None)
+            energy = self._follow_energy(gpu.address, known.energy_joules, reading.energy_joules_total)
             known = RememberedGpu(gpu.vendor, gpu.identity, energy, max(known.most_links_up, links_up(reading)))
             self._trends[gpu.address].follow(reading, time.monotonic(), settings.window)
         self._gpus[gpu.address] = known
         return known
+
+    def _follow_energy(self, address: str, before: float, now: float | None) -> float:
+        """A counter that has started again shows a reset. What was logged since it was last seen may be newer."""
+        seen_at, readings_lower = self._energy_marks.get(address, (0, 0))
+        if now is None:
+            return before
+        if now < before:
+            if readings_lower + 1 < self._readings_to_confirm:
+                self._energy_marks[address] = seen_at, readings_lower + 1
+                return before
+            self._end(
+                lambda it: (
+                    it.gpu == address
+                    and _ends_with_a_reset(it)
+                    and (it.acknowledged or it.last_seen_seconds <= seen_at)
+                ),
+                "reset",
+            )
+            self._trends.pop(address, None)
+        self._energy_marks[address] = time.time(), 0
+        return now
 
     def _apply(self, rule: Rule, case: Case) -> None:
         key, settings, now = (rule.name, case.gpu.address), case.settings, case.snapshot.taken_at_seconds
@@ -107,6 +129,8 @@ class Ledger:
         if settings.actions.get(rule.name) == "none":
             self._end(lambda it: it is finding, "config")
             return
+        if finding and rule.name in settings.actions:
+            finding = self._findings[key] = replace(finding, action=settings.actions[rule.name])
         if rule.threshold is not None:
             case = case._replace(threshold=settings.thresholds.get(rule.name, rule.threshold))
         try:
@@ -127,13 +151,17 @@ class Ledger:
         finding, since = self._findings.get(key), now
         if finding and finding.acknowledged:
             if evidence.level <= finding.level:
+                self._findings[key] = replace(finding, level=evidence.level)
                 return
             finding = None
         if finding is None and rule.ending == "clears":
             began, readings = self._pending.get(key, (time.monotonic(), 0))
             self._pending[key] = began, readings + 1
             lasted = time.monotonic() - began
-            if readings + 1 < self._readings_to_confirm or (rule.is_sustained and lasted < case.threshold):
+            # The first verdict must not be "healthy" merely because there has been no second reading.
+            if (self._has_advanced and readings + 1 < self._readings_to_confirm) or (
+                rule.is_sustained and lasted < case.threshold
+            ):
                 return
             since -= lasted
         self._pending.pop(key, None)
@@ -154,3 +182,7 @@ class Ledger:
                 past = PastFinding(finding.name, finding.gpu, finding.action, finding.evidence, *times, ended_by)
                 self._history[who] = (*self._history.pop(who, ()), past)[-HISTORY_PER_GPU:]
                 self._history = dict(list(self._history.items())[-HISTORY_GPUS:])
+
+
+def _ends_with_a_reset(finding: Finding) -> bool:
+    return finding.acknowledged or RULES[finding.name].ending != "clears"

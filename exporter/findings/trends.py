@@ -29,14 +29,25 @@ Key = tuple[str, str, str]
 class Trend:
     def __init__(self) -> None:
         self._last: dict[Key, float] = {}
+        self._recent: dict[Key, tuple[float, float]] = {}
+        self._began = 0.0
         self._last_at: float | None = None
         self._buckets: deque[tuple[float, Counter[tuple[str, str]]]] = deque()
 
     def follow(self, gpu: Gpu, now: float, window_seconds: float) -> None:
         growth: dict[tuple[str, str], float] = {}
-        counters = dict(_counters(gpu))
+        is_continuous = self._last_at is not None and now - self._last_at <= window_seconds
+        if not is_continuous:
+            self._recent.clear()
+            self._began = now
+        counters = {}
+        for key, value in _counters(gpu):
+            # The middle one of three readings, so that a single spike or dip is no growth.
+            older, old = self._recent.get(key, (value, value))
+            self._recent[key] = old, value
+            counters[key] = value if older == old == value else sorted((older, old, value))[1]
         # After a long gap there is no saying when the growth happened.
-        if self._last_at is not None and now - self._last_at <= window_seconds:
+        if is_continuous and self._last_at is not None:
             for key, value in counters.items():
                 if value > self._last.get(key, value):
                     growth[key[:2]] = growth.get(key[:2], 0) + value - self._last[key]
@@ -54,6 +65,10 @@ class Trend:
             self._buckets[-1][1].update(growth)
         while self._buckets and now - self._buckets[0][0] > window_seconds:
             self._buckets.popleft()
+
+    @property
+    def seconds_followed(self) -> float:
+        return (self._last_at or 0) - self._began
 
     def largest(self, signal: str) -> tuple[str, float]:
         """The part for which the signal has grown most within the window, and by how much."""

@@ -113,7 +113,8 @@ class KernelLog:
         priority, sequence, microseconds = (int(number or 0) for number in prefix.groups())
         position = sequence if prefix[2] else self._lines_read
         # From priority 8 up, a record was written by a program and not by the kernel.
-        if priority >= 8:
+        # And what a syslog file already holds may be from an earlier boot.
+        if priority >= 8 or (self._in_backlog and b" kernel: " in prefix[0]):
             return []
         events = self._parse(line[prefix.end() : MAX_LINE_BYTES].decode(errors="replace"))
         if not events or (self._in_backlog and position <= self.cursor):

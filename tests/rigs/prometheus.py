@@ -9,12 +9,16 @@ from contextlib import contextmanager
 import yaml
 
 from tests.rigs.exporter import DIRECT
-from tests.rigs.tools import prometheus_program
+from tests.rigs.tools import debian_programs, prometheus_program
 
 
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def prometheus_3():
+    return debian_programs("prometheus", suite="sid") / "bin/prometheus"
 
 
 class Prometheus:

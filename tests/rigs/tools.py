@@ -142,12 +142,22 @@ def pypi_package(requirement):
 
 
 @cache
-def conda_package(name):
-    """The prefix that holds one package from conda-forge, without its dependencies."""
+def conda_package(name, *others):
+    """The prefix that holds these packages from conda-forge, without their dependencies."""
     require("micromamba")
 
     def make(folder):
         options = ["--yes", "--quiet", "--no-deps", "--override-channels", "--channel", "conda-forge"]
-        run("micromamba", "create", *options, "--root-prefix", TOOLS / "conda", "--prefix", folder / "prefix", name)
+        run(
+            "micromamba",
+            "create",
+            *options,
+            "--root-prefix",
+            TOOLS / "conda",
+            "--prefix",
+            folder / "prefix",
+            name,
+            *others,
+        )
 
     return made_once(name, make) / "prefix"

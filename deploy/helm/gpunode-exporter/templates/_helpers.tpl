@@ -1,0 +1,15 @@
+{{- define "gpunode.name" -}}
+{{- contains .Chart.Name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) | trunc 50 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "gpunode.labels" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "gpunode.config" -}}
+{{- $other := eq .Values.vendor "amd" | ternary "nvidia" "amd" -}}
+{{- $health := dict "state_dir" "/var/lib/gpunode-exporter" "read_kernel_log" .Values.kernelLog -}}
+{{- $defaults := dict $other (dict "enabled" false) "health" $health "log" (dict "format" "json") -}}
+{{- mergeOverwrite $defaults (deepCopy .Values.config) | toYaml -}}
+{{- end }}

@@ -1,0 +1,102 @@
+"""The web config in effect. It follows changes to its file and to the certificates."""
+
+import os
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import structlog
+
+from exporter.config import ConfigError
+from exporter.config.load import load
+from exporter.config.web_config import Tls, WebConfig
+
+CHECK_SECONDS = 1.0
+VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
+VERIFY_MODES = {
+    "NoClientCert": ssl.CERT_NONE,
+    "VerifyClientCertIfGiven": ssl.CERT_OPTIONAL,
+    "RequireAndVerifyClientCert": ssl.CERT_REQUIRED,
+}
+
+
+class Security:
+    def __init__(self, path: Path | None) -> None:
+        self.settings = WebConfig()
+        self.context: ssl.SSLContext | None = None
+        self._path = path
+        self._checked_at = time.monotonic()
+        if path:
+            self.settings, self.context = _read(path)
+        self._stamp = self._take_stamp()
+
+    def refresh(self) -> None:
+        if self._path is None or time.monotonic() - self._checked_at < CHECK_SECONDS:
+            return
+        self._checked_at, stamp_before, self._stamp = time.monotonic(), self._stamp, self._take_stamp()
+        if self._stamp == stamp_before:
+            return
+        try:
+            settings, context = _read(self._path)
+            # A file that is caught half-written must not open the door.
+            if any(
+                before and not after for before, after in zip(_guards(self.settings), _guards(settings), strict=True)
+            ):
+                raise ConfigError(f"{self._path}: turning off TLS, client certificates or passwords needs a restart")
+        except ConfigError as error:
+            structlog.get_logger().error("web config not reloaded; the old one stays in effect", error=str(error))
+        else:
+            self.settings, self.context = settings, context
+            structlog.get_logger().info("web config reloaded")
+
+    def _take_stamp(self) -> list[object]:
+        tls = self.settings.tls_server_config
+        names = (tls.cert_file, tls.key_file, tls.client_ca_file) if tls else ()
+        paths = [self._path, *(self._path.parent / name for name in names if name)] if self._path else []
+        return [
+            (it.st_ino, it.st_ctime_ns, it.st_size)
+            for path in paths
+            if os.access(path, os.F_OK) and (it := path.stat())
+        ]
+
+
+def _guards(settings: WebConfig) -> tuple[object, ...]:
+    tls = settings.tls_server_config
+    return tls, tls and tls.client_auth_type == "RequireAndVerifyClientCert", settings.basic_auth_users
+
+
+def _read(path: Path) -> tuple[WebConfig, ssl.SSLContext | None]:
+    settings = load(path, WebConfig)
+    try:
+        return settings, _context(settings.tls_server_config, path.parent) if settings.tls_server_config else None
+    except ssl.SSLError as error:
+        raise ConfigError(
+            f"{path}: the certificate, key or CA cannot be used: {error.reason or 'it is not PEM'}"
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read {error.filename}: {error.strerror}") from None
+
+
+def _context(tls: Tls, folder: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version, context.maximum_version = VERSIONS[tls.min_version], VERSIONS[tls.max_version]
+    context.verify_mode = VERIFY_MODES[tls.client_auth_type]
+    with ExitStack() as files:
+
+        def as_file(text: str, name: str) -> str:
+            return files.enter_context(_in_memory(text.encode() or (folder / name).read_bytes()))
+
+        # An empty password, so that an encrypted key fails and does not prompt.
+        context.load_cert_chain(as_file(tls.cert, tls.cert_file), as_file(tls.key, tls.key_file), password="")
+        if context.verify_mode != ssl.CERT_NONE:
+            context.load_verify_locations(as_file(tls.client_ca, tls.client_ca_file))
+    return context
+
+
+@contextmanager
+def _in_memory(content: bytes) -> Iterator[str]:
+    with os.fdopen(os.memfd_create("pem"), "wb", buffering=0) as file:
+        file.write(content)
+        yield f"/proc/self/fd/{file.fileno()}"

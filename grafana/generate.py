@@ -1,0 +1,169 @@
+"""Writes dashboards/*.json. With --check, lists those that are stale instead. It needs Python 3.11 or later.
+
+A panel that only one vendor could fill shares its space with a series that both have, so none is dead on a node.
+"""
+
+import sys
+from pathlib import Path
+
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from panels import board, graph, matrix, number, rows
+
+NODE = 'instance="$instance"'
+STATUSES = ("ok", "warn", "error", "unknown")
+FINDINGS = "1000 * max by ({}gpu, finding, action) (gpunode_finding_start_timestamp_seconds{})"
+SINCE = {"value": "since", "unit": "dateTimeFromNow", "when_empty": "No finding"}
+
+
+def of(name, more=""):
+    return f"gpunode_{name}{{{NODE}{more and ', '}{more}}}"
+
+
+def rate(name, more=""):
+    return f"rate({of(name, more)}[$__rate_interval])"
+
+
+def fleet():
+    yield number(
+        "Nodes to take out of service",
+        "Nodes whose verdict is drain, reset, reboot or replace.",
+        'sum(gpunode_node_action{action=~"drain|reset|reboot|replace"}) or vector(0)',
+        red_from=1,
+    )
+    yield number("GPUs to watch", "GPUs whose worst finding is watch.", 'sum(gpunode_gpu_action{action="watch"})')
+    yield number(
+        "GPUs not read",
+        "Expected GPUs that the last reading did not reach. Paused nodes are left out.",
+        "sum(gpunode_gpus_expected - gpunode_gpus_usable)",
+        red_from=1,
+    )
+    yield number(
+        "Exporters down", "Targets of the job gpunode that do not answer.", 'sum(1 - up{job="gpunode"})', red_from=1
+    )
+    yield number("GPUs", "All that are expected.", "sum(gpunode_gpus_expected)")
+    yield number("Power", "Drawn by all GPUs.", "sum(instance:gpunode_gpu_power_watts:sum)", "watt")
+    yield rows("Needs attention", "Every open finding.", FINDINGS.format("instance, ", ""), **SINCE, width=24)
+    busy = "instance:gpunode_gpu_utilization_ratio:avg"
+    memory = "sum(instance:gpunode_gpu_memory_used_bytes:sum) / sum(instance:gpunode_gpu_memory_total_bytes:sum)"
+    yield graph(
+        "Use",
+        "The mean of the nodes' GPU utilisation, and memory in use.",
+        "percentunit",
+        {"busy": f"avg({busy})", "memory": memory},
+    )
+    hottest = {"{{instance}}": "topk(5, instance:gpunode_gpu_temperature_celsius:max)"}
+    yield graph("Hottest nodes", "The hottest sensor of the five hottest nodes.", "celsius", hottest)
+    models = "sum by (vendor, model, driver_version) (instance_model:gpunode_gpu_info:count)"
+    yield rows("Models and drivers", "How many GPUs there are of each.", models, value="GPUs")
+    traffic = {"sent": "sum(instance:gpunode_link_transmit_bytes:rate5m)"}
+    yield graph("Link traffic", "Sent over XGMI and NVLink by all GPUs.", "Bps", traffic)
+
+
+def node():
+    yield rows("Findings", "What is wrong, and what it calls for.", FINDINGS.format("", f"{{{NODE}}}"), **SINCE)
+    identity = f"max by (gpu, model, serial, driver_version) ({of('gpu_info')})"
+    verdicts = f"{identity} * on (gpu) group_left (action) ({of('gpu_action')} == 1) or on (gpu) {identity}"
+    yield rows("GPUs", "Each GPU and its verdict, which is empty while not known.", verdicts, when_empty="")
+    busy = {"{{gpu}}": of("gpu_utilization_ratio", 'engine="compute"')}
+    busy["{{gpu}} {{unit}}"] = of("gpu_activity_ratio", 'unit=~"sm|tensor"')
+    yield graph(
+        "Utilisation",
+        "Time with a kernel running; and on Hopper and later, SM and tensor activity.",
+        "percentunit",
+        busy,
+    )
+    yield graph("Memory in use", "Without what the driver reserves.", "bytes", {"{{gpu}}": of("gpu_memory_used_bytes")})
+    sensors = {"{{gpu}} {{sensor}}": of("gpu_temperature_celsius")}
+    yield graph("Temperature", "Every sensor. MI300 has a hotspot where NVIDIA has a core.", "celsius", sensors)
+    power = {"{{gpu}}": of("gpu_power_watts"), "limit": f"min({of('gpu_power_limit_watts')})"}
+    yield graph("Power", "Drawn, against the lowest cap. Sitting at the cap is ordinary.", "watt", power)
+    clock = {"{{gpu}}": of("gpu_clock_hertz", 'clock="graphics"')}
+    yield graph("Clock", "A GPU below its siblings under the same load is a straggler.", "hertz", clock)
+    slowed = {"{{reason}}": f"max by (reason) ({rate('gpu_throttle_seconds_total')})"}
+    yield graph("Time slowed down", "The share of time for each reason, on the worst GPU.", "percentunit", slowed)
+    errors = {"{{gpu}} {{severity}}": f"sum by (gpu, severity) ({of('ecc_errors_total')})"}
+    yield graph("ECC errors", "Since the driver loaded, in all blocks.", "short", errors)
+    events = {
+        "Xid {{xid}} on {{gpu}}": f"{of('xid_errors_total')} > 0",
+        "{{event}} on {{gpu}}": f"{of('gpu_events_total')} > 0",
+        "all": f"sum({of('xid_errors_total')} or {of('gpu_events_total')})",
+    }
+    yield graph("Driver events", "Xids and events of the kernel log, since the boot.", "short", events)
+
+
+def interconnect():
+    sent = rate("link_transmit_bytes_total")
+    yield number("Links down", "Ends of links that are down.", f"sum(1 - {of('link_up')})", red_from=1, width=8)
+    yield number("Sent", "By all GPUs of the node.", f"sum({sent})", "Bps", width=8)
+    use = f"{sent} / {of('link_capacity_bytes_per_second')}"
+    yield number("Busiest link", "Against its capacity in one direction.", f"max({use})", "percentunit", width=8)
+    peers = f'label_replace({of("link_info")}, "peer", "switch or unknown", "peer", "")'
+    by_peer = f"sum by (gpu, peer) ({sent} * on (gpu, protocol, port) group_left (peer) {peers})"
+    yield matrix("Traffic between GPUs", "What each row sends to each column.", by_peer, "Bps")
+    yield graph("Use against capacity", "Each GPU's busiest link.", "percentunit", {"{{gpu}}": f"max by (gpu) ({use})"})
+    both = {
+        "{{gpu}} sent": f"sum by (gpu) ({sent})",
+        "{{gpu}} received": f"sum by (gpu) ({rate('link_receive_bytes_total')})",
+    }
+    yield graph("Traffic", "Over all of a GPU's links.", "Bps", both)
+    xgmi = rate("ecc_errors_total", 'block="xgmi_wafl"')
+    errors = {"{{gpu}} NVLink": f"sum by (gpu) ({rate('link_errors_total')})", "{{gpu}} XGMI": f"sum by (gpu) ({xgmi})"}
+    yield graph("Link errors", "Of every kind, each second.", "cps", errors, width=8)
+    replays = {"{{gpu}}": rate("gpu_pcie_errors_total", 'error="replay"')}
+    yield graph("PCIe replays", "Each second. A few are ordinary.", "cps", replays, width=8)
+    yield graph(
+        "PCIe width",
+        "Lanes in use. Look for the odd one out.",
+        "none",
+        {"{{gpu}}": of("gpu_pcie_width_lanes")},
+        width=8,
+    )
+
+
+def caches():
+    checks = f"max by (check, target) ({of('check_status')})"
+    status = {"value": "status", "words": STATUSES}
+    yield rows(
+        "Checks that do not pass", "The node's /health has each one's fix.", f"{checks} > 0", **status, when_empty=""
+    )
+    problems = f"sum by (cache) ({of('jit_cache_problem')})"
+    described = f"{problems} * on (cache) group_left (user, filesystem) {of('jit_cache_info')}"
+    yield rows("JIT caches", "Each cache, and how many problems it has.", described, value="problems", when_empty="")
+    times = {
+        "cuFFT plan, cache {{cache}}": of("cufft_plan_duration_seconds"),
+        "slow above": f"max({of('cufft_plan_slow_threshold_seconds')})",
+        "lookup in {{cache}}": of("jit_cache_lookup_duration_seconds"),
+        "judging all caches": of("source_duration_seconds", 'source=~"jit_cache|demo_surveys"'),
+    }
+    yield graph(
+        "Plan and lookup times", "A warm cuFFT plan should be far quicker than one with the cache off.", "s", times
+    )
+    yield graph("Cache size", "A cache at its limit is healthy.", "bytes", {"{{cache}}": of("jit_cache_size_bytes")})
+    yield rows("Every check", "All that the node's doctor runs.", checks, **status, when_empty="", width=24, height=10)
+
+
+DASHBOARDS = {
+    "fleet": (fleet, "Fleet", "What needs attention, and how the fleet is used. It needs the recording rules.", False),
+    "node": (node, "Node", "One node's GPUs.", True),
+    "interconnect": (interconnect, "Interconnect", "XGMI, NVLink and PCIe on one node.", True),
+    "caches": (caches, "Caches and doctor", "JIT caches, the cuFFT probe and the checks of one node.", True),
+}
+
+
+def main():
+    stale = []
+    for name, (make_panels, title, description, per_node) in DASHBOARDS.items():
+        dashboard = board(name, title, description, per_node=per_node)
+        for panel_id, panel in enumerate(make_panels(), 1):
+            dashboard.with_panel(panel.id(panel_id))
+        text = JSONEncoder(sort_keys=True, indent=1).encode(dashboard.build()) + "\n"
+        path = Path(__file__).with_name("dashboards") / f"{name}.json"
+        if "--check" not in sys.argv:
+            path.write_text(text)
+        elif not path.exists() or path.read_text() != text:
+            stale.append(path.name)
+    return f"stale: {', '.join(stale)}. Run .venv-dev/bin/python grafana/generate.py" if stale else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -3,6 +3,7 @@
 A panel that only one vendor could fill shares its space with a series that both have, so none is dead on a node.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -142,11 +143,37 @@ def caches():
     yield rows("Every check", "All that the node's doctor runs.", checks, **status, when_empty="", width=24, height=10)
 
 
+def owners():
+    idle = "owner_gpu:gpunode_gpu_idle:ratio"
+    held = f"count(count by (instance, gpu) ({idle})) or vector(0)"
+    yield number("Held but idle", "GPUs with an owner, and under 2% busy for 30 minutes.", held, width=12)
+    yield number(
+        "With an owner",
+        "GPUs that are used or held.",
+        "count(count by (instance, gpu) (gpunode_gpu_owner_info))",
+        width=12,
+    )
+    yield rows("Idle GPUs and their owners", "A row for each owner of such a GPU.", idle, when_empty="", width=24)
+    who = "{{user}}{{namespace}} ({{source}})"
+    yield graph(
+        "GPUs by owner",
+        "Used (process) or held (kubelet, prolog). A shared GPU is split.",
+        "short",
+        {who: "owner:gpunode_gpus:sum"},
+    )
+    yield graph(
+        "Busy GPUs by owner", "The same, weighted by utilisation.", "short", {who: "owner:gpunode_busy_gpus:sum"}
+    )
+    memory = {"{{user}}": "topk(20, sum by (user) (gpunode_gpu_owner_memory_used_bytes))"}
+    yield graph("Memory by user", "Of their processes, for the twenty who use most.", "bytes", memory, width=24)
+
+
 DASHBOARDS = {
     "fleet": (fleet, "Fleet", "What needs attention, and how the fleet is used. It needs the recording rules.", False),
     "node": (node, "Node", "One node's GPUs.", True),
     "interconnect": (interconnect, "Interconnect", "XGMI, NVLink and PCIe on one node.", True),
     "caches": (caches, "Caches and doctor", "JIT caches, the cuFFT probe and the checks of one node.", True),
+    "owners": (owners, "Owners", "Who uses and holds GPUs. It needs the recording rules.", False),
 }
 
 
@@ -156,7 +183,12 @@ def main():
         dashboard = board(name, title, description, per_node=per_node)
         for panel_id, panel in enumerate(make_panels(), 1):
             dashboard.with_panel(panel.id(panel_id))
-        text = JSONEncoder(sort_keys=True, indent=1).encode(dashboard.build()) + "\n"
+        document = json.loads(JSONEncoder().encode(dashboard.build()))
+        # The SDK gives every variable the keys of an interval variable, which Grafana's schema does not have.
+        for variable in document["templating"]["list"]:
+            for key in ("auto", "auto_count", "auto_min"):
+                variable.pop(key, None)
+        text = json.dumps(document, sort_keys=True, indent=1) + "\n"
         path = Path(__file__).with_name("dashboards") / f"{name}.json"
         if "--check" not in sys.argv:
             path.write_text(text)

@@ -7,6 +7,7 @@ import yaml
 from msgspec import inspect, to_builtins
 
 from exporter.checks.report import ALL_CHECKS
+from exporter.collectors.dcgm import DcgmCollector
 from exporter.collectors.page import COLLECTOR_UP, COLLECTORS
 from exporter.config import Config
 from exporter.findings.catalogue import RULES
@@ -29,7 +30,7 @@ def table(columns, rows):
 
 
 def metric_reference():
-    for collector in COLLECTORS:
+    for collector in (collector for collector in COLLECTORS if collector is not DcgmCollector):
         families = [*collector.families, *[COLLECTOR_UP] * (collector is COLLECTORS[-1])]
         rows = ([f"`{family.name}`", family.type, ", ".join(family.labels), family.help] for family in families)
         introduction = " ".join(collector.__doc__.split())
@@ -111,6 +112,10 @@ def main():
         page("configuration.md", config_reference()),
         page("checks.md", check_reference()),
         page("findings.md", finding_reference()),
+        page(
+            "dcgm.md",
+            [table(["Name", "Type", "Meaning"], ([f"`{it.name}`", it.type, it.help] for it in DcgmCollector.families))],
+        ),
     ]
     stale = [(path, text) for path, text in wanted if not path.exists() or path.read_text() != text]
     for path, text in stale:

@@ -175,7 +175,14 @@ def test_a_sleeping_card_is_not_touched(mi300x):
     page = mi300x.read()
     assert page.down() == set()
     assert page.value("gpu_suspended", gpu=gpu) == 1
-    assert page.families_of(gpu) == {"gpu_info", "gpu_up", "gpu_source_info", "gpu_suspended", "gpu_feature_native"}
+    assert page.families_of(gpu) == {
+        "gpu_info",
+        "gpu_up",
+        "gpu_source_info",
+        "gpu_suspended",
+        "gpu_feature_native",
+        "gpu_processes_unmatched",
+    }
     assert page.value("source_unused_info", source="amdsmi", reason="asleep") == 1
 
 

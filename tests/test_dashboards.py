@@ -11,6 +11,7 @@ from exporter.checks.report import ALL_CHECKS
 from exporter.collectors.page import ALL_FAMILIES
 from exporter.findings.catalogue import RULES
 from tests.rigs.exporter import eventually
+from tests.rigs.files import put
 from tests.rigs.nvidia.profiles import ecc
 from tests.rigs.prometheus import prometheus
 from tests.rigs.tools import ROOT, run
@@ -51,9 +52,13 @@ def test_every_panel_has_data_on_a_node_of_one_vendor(request, vendor, tmp_path)
     node = request.getfixturevalue(vendor)
     (node.folder / "home/.triton/cache").mkdir(parents=True)
     if vendor == "h100":
-        node.set(node.addresses[0], ecc("uncorrected", "dram", 1))
+        idle_job = {"ComputeRunningProcesses": (7, 1), "UtilizationRates": (0, 0)}
+        node.set(node.addresses[0], ecc("uncorrected", "dram", 1) | idle_job)
     else:
         node.set_ecc(node.addresses[0], "umc", uncorrected=1)
+        node.set(node.addresses[0], gfx=0)
+        put(node.sysfs / "class/kfd/kfd/proc/7/vram_10001", 1)
+    put(node.procfs / "7/status", "Uid: 0")
     daemon = node.serve(jit_cache={"enabled": True})
     if vendor != "h100":
         node.advance()
@@ -66,5 +71,10 @@ def test_every_panel_has_data_on_a_node_of_one_vendor(request, vendor, tmp_path)
         return [panel["title"] for panel in PANELS if not any(list(map(answers, panel["targets"])))]
 
     with prometheus(tmp_path / "prometheus", [daemon], rule_files=[str(RULE_FILES[1])]) as server:
-        eventually(lambda: server.query("instance:gpunode_link_transmit_bytes:rate5m"), 60)
+        eventually(
+            lambda: server.query(
+                "instance:gpunode_link_transmit_bytes:rate5m and on () owner_gpu:gpunode_gpu_idle:ratio"
+            ),
+            60,
+        )
         assert dead_panels() == []

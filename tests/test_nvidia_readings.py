@@ -222,7 +222,7 @@ def test_fields_are_batched_and_no_call_sleeps(make_node):
     node.record_calls()
     daemon.scrape()
     assert len(node.calls("nvmlDeviceGetFieldValues")) == 2
-    assert len(node.calls()) < 45
+    assert len(node.calls()) < 50
     # The stand-in has no PcieThroughput, whose absence would show here if it were asked for.
     assert daemon.scrape().find("gpu_missing_info", part="pcie_traffic") == []
 

@@ -16,3 +16,23 @@ groups:
         expr: sum by (job, instance) (rate(gpunode_link_transmit_bytes_total[5m]))
       - record: instance_model:gpunode_gpu_info:count
         expr: count by (job, instance, vendor, model, driver_version) (gpunode_gpu_info)
+
+  - name: gpunode-owners
+    rules:
+      # A shared GPU counts for each of its owners in equal parts.
+      - record: owner_gpu:gpunode_gpu_share:ratio
+        expr: >-
+          max by (job, instance, gpu, source, user, slurm_job, namespace, pod, unit) (gpunode_gpu_owner_info)
+          / on (job, instance, gpu, source) group_left ()
+          count by (job, instance, gpu, source)
+            (max by (job, instance, gpu, source, user, slurm_job, namespace, pod, unit) (gpunode_gpu_owner_info))
+      - record: owner:gpunode_gpus:sum
+        expr: sum by (source, user, namespace) (owner_gpu:gpunode_gpu_share:ratio)
+      - record: owner:gpunode_busy_gpus:sum
+        expr: >-
+          sum by (source, user, namespace) (owner_gpu:gpunode_gpu_share:ratio
+          * on (job, instance, gpu) group_left () gpunode_gpu_utilization_ratio{engine="compute"})
+      - record: owner_gpu:gpunode_gpu_idle:ratio
+        expr: >-
+          owner_gpu:gpunode_gpu_share:ratio
+          and on (job, instance, gpu) max_over_time(gpunode_gpu_utilization_ratio{engine="compute"}[30m]) < 0.02

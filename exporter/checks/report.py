@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from exporter.checks import blind_spots, caches, cufft, environments, host, hub, models, reach, verdict
+from exporter.checks import blind_spots, caches, cufft, environments, host, hub, models, owners, reach, verdict
 from exporter.checks.model import Check, Result, Status, overall, worst_first
 from exporter.checks.node_report import NodeReport, node_report
+from exporter.checks.owners import Ownership, ownership
 from exporter.checks.verdict import Verdict
 from exporter.config import Config
 from exporter.readings.health import Finding, PastFinding
@@ -15,7 +16,7 @@ from exporter.readings.snapshot import Snapshot
 
 ALL_CHECKS: tuple[Check, ...] = tuple(
     check
-    for subject in (reach, verdict, host, caches, cufft, hub, environments, models, blind_spots)
+    for subject in (reach, verdict, host, caches, cufft, hub, environments, models, owners, blind_spots)
     for check in subject.CHECKS
 )
 
@@ -36,6 +37,7 @@ class Report(NamedTuple):
     snapshot: Snapshot
     results: list[Result]
     config: Config
+    owners: Ownership
 
     def summary(self) -> Summary:
         return Summary(
@@ -52,7 +54,12 @@ class Report(NamedTuple):
 def make_report(
     snapshot: Snapshot, config: Config, checks: Iterable[Check] = (*verdict.FINDING_CHECKS, *ALL_CHECKS)
 ) -> Report:
-    return Report(snapshot, [result for check in checks for result in _run(check, snapshot, config)], config)
+    return Report(
+        snapshot,
+        [result for check in checks for result in _run(check, snapshot, config)],
+        config,
+        ownership(snapshot, config),
+    )
 
 
 def _run(check: Check, snapshot: Snapshot, config: Config) -> list[Result]:

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from exporter.checks.model import Check, Opinion, check
+from exporter.checks.owners import owners_in_words, ownership
 from exporter.checks.reach import explain
 from exporter.config import Config
 from exporter.findings.catalogue import RULES
@@ -40,6 +41,11 @@ def describe(finding: Finding) -> str:
     return f"{who}: {finding.evidence}, since {_moment(finding.since_seconds)}"
 
 
+def _with_owners(finding: Finding, snapshot: Snapshot, config: Config) -> str:
+    owners = owners_in_words(ownership(snapshot, config), finding.gpu)
+    return describe(finding) + f". On it: {owners}" * bool(owners)
+
+
 def verdict_of(snapshot: Snapshot, config: Config) -> Verdict:
     findings, age = open_findings(snapshot), time.time() - snapshot.taken_at_seconds
     action = worst(*(finding.action for finding in findings))
@@ -55,7 +61,7 @@ def verdict_of(snapshot: Snapshot, config: Config) -> Verdict:
     if not findings:
         return Verdict("current", "none", f"{len(snapshot.gpus)} GPUs, and no finding")
     more = f" (and {len(findings) - 1} more)" * (len(findings) > 1)
-    return Verdict("current", action, f"{findings[0].name}: {describe(findings[0])}{more}")
+    return Verdict("current", action, f"{findings[0].name}: {_with_owners(findings[0], snapshot, config)}{more}")
 
 
 def finding_check(rule: Rule) -> Check:
@@ -64,7 +70,11 @@ def finding_check(rule: Rule) -> Check:
             if finding.name == rule.name:
                 is_error = takes_out_of_service(finding.action)
                 yield Opinion(
-                    "error" if is_error else "warn", describe(finding), rule.next_step, finding.gpu, finding.action
+                    "error" if is_error else "warn",
+                    _with_owners(finding, snapshot, config),
+                    rule.next_step,
+                    finding.gpu,
+                    finding.action,
                 )
 
     return Check(rule.name, rule.meaning, judge)

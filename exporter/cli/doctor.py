@@ -13,9 +13,10 @@ from exporter.cli.once import read_once
 from exporter.cli.settings import read_settings
 from exporter.cli.terminal import aligned, inert, print_json, print_passed, print_problems, say, styled
 from exporter.readings.software import Host
+from exporter.sampling.surveys.catalogue import LIGHT_SURVEYS
 
 # Everything but the cuFFT probe, which takes GPU memory and is asked for with `jit-cache --probe`.
-SURVEYS = ("host", "cuda", "jit_cache", "hf_cache", "hub", "environments", "models", "demo_surveys")
+SURVEYS = (*LIGHT_SURVEYS, "cuda", "hub")
 
 
 def run(options: Namespace) -> int:

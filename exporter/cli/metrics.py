@@ -8,16 +8,14 @@ from exporter.cli.logs import ChangeLog, configure_logging
 from exporter.cli.once import read_once
 from exporter.cli.settings import read_settings
 from exporter.collectors.page import Renderer
+from exporter.sampling.surveys.catalogue import LIGHT_SURVEYS
 from exporter.sources.atomic import replace_file
-
-# This may run every few seconds, which is too often for anything that calls CUDA or the Hub.
-QUICK_SURVEYS = ("host", "jit_cache", "hf_cache", "environments", "models", "demo_surveys")
 
 
 def run(options: Namespace) -> int:
     config = read_settings(options)
     configure_logging(config.log)
-    report = make_report(read_once(config, QUICK_SURVEYS, simulated=options.demo), config)
+    report = make_report(read_once(config, LIGHT_SURVEYS, simulated=options.demo), config)
     ChangeLog().note(report.results)
     page = Renderer().render(report, config.web.disabled_families)
     if options.output is None:

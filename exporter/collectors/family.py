@@ -24,14 +24,16 @@ class Family(NamedTuple):
     help: str
     labels: tuple[str, ...]
     rows: Callable[[Report], Iterable[Row]]
+    prefix: str = PREFIX
+    given_type: str = ""
 
     @property
     def name(self) -> str:
-        return PREFIX + self.short_name
+        return self.prefix + self.short_name
 
     @property
     def type(self) -> str:
-        return "counter" if self.short_name.endswith("_total") else "gauge"
+        return self.given_type or ("counter" if self.short_name.endswith("_total") else "gauge")
 
 
 class Subject(Collector):
@@ -44,18 +46,19 @@ class Subject(Collector):
         self._report = report
         self._disabled = disabled
 
+    def rows(self) -> Iterator[tuple[Family, Iterable[Row]]]:
+        return ((family, family.rows(self._report)) for family in self.families if family.name not in self._disabled)
+
     def collect(self) -> Iterator[Metric]:
-        for family in self.families:
-            if family.name not in self._disabled and (metric := to_metric(family, self._report)).samples:
-                yield metric
+        """For a prometheus_client registry. The page takes `rows` to the Encoder, which is held equal to this."""
+        return (metric for family, rows in self.rows() if (metric := to_metric(family, rows)).samples)
 
 
-def to_metric(family: Family, report: Report) -> Metric:
+def to_metric(family: Family, rows: Iterable[Row]) -> Metric:
     metric = Metric(family.name.removesuffix("_total"), family.help, family.type)
-    # A repeated series would make Prometheus reject samples, so the rows pass through a dict.
     metric.samples = [
         Sample(family.name, dict(zip(family.labels, labels, strict=True)), value)
-        for labels, value in dict(family.rows(report)).items()
+        for labels, value in rows
         if value is not None
     ]
     return metric
@@ -100,6 +103,6 @@ def _readings(report: Report) -> Iterator[tuple[str, Gpu]]:
 
 
 def rows_of(labels: tuple[str, ...], values: Values) -> Iterable[Row]:
-    if isinstance(values, Mapping):
+    if isinstance(values, dict):
         return ((labels + (key if isinstance(key, tuple) else (key,)), value) for key, value in values.items())
-    return ((labels, values),)
+    return ((labels, values),)  # type: ignore[return-value]

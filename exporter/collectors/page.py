@@ -5,16 +5,18 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 import structlog
-from prometheus_client import generate_latest
 
 from exporter.checks.report import Report
 from exporter.collectors.caches import CacheCollector, CufftCollector
+from exporter.collectors.dcgm import DcgmCollector
+from exporter.collectors.encoder import Encoder
 from exporter.collectors.exporter import ExporterCollector, SourceCollector
 from exporter.collectors.family import Family, Subject
 from exporter.collectors.health import HealthCollector
 from exporter.collectors.interconnect import LinkCollector, PcieCollector
 from exporter.collectors.inventory import InventoryCollector
 from exporter.collectors.load import LoadCollector
+from exporter.collectors.owners import OwnerCollector
 from exporter.collectors.readiness import ModelCollector, ReadinessCollector
 from exporter.collectors.reliability import ReliabilityCollector
 from exporter.collectors.thermal import ThermalCollector
@@ -30,6 +32,8 @@ COLLECTORS: tuple[type[Subject], ...] = (
     CufftCollector,
     ReadinessCollector,
     ModelCollector,
+    OwnerCollector,
+    DcgmCollector,
     HealthCollector,
     SourceCollector,
     ExporterCollector,
@@ -49,6 +53,7 @@ def families_matching(patterns: Iterable[str]) -> frozenset[str]:
 class Renderer:
     def __init__(self, collectors: Sequence[type[Subject]] = COLLECTORS) -> None:
         self._collectors = collectors
+        self._encoder = Encoder()
         self._working: dict[str, bool] = {}
 
     def render(self, report: Report, disabled_patterns: tuple[str, ...] = ()) -> bytes:
@@ -59,13 +64,16 @@ class Renderer:
             families = (COLLECTOR_UP._replace(rows=lambda _: (((name,), up) for name, up in self._working.items())),)
 
         banner = SIMULATED_BANNER if report.snapshot.simulated else b""
-        return b"".join([banner, *sections, generate_latest(Outcomes(report, disabled))])
+        return b"".join([banner, *sections, self._encode(Outcomes(report, disabled))])
+
+    def _encode(self, collector: Subject) -> bytes:
+        return "".join([self._encoder.encode(family, rows) for family, rows in collector.rows()]).encode()
 
     def _guarded(self, collector: Subject) -> bytes:
         name = type(collector).__name__.removesuffix("Collector").lower()
         was_working = self._working.get(name, True)
         try:
-            text = generate_latest(collector)
+            text = self._encode(collector)
         except Exception as error:  # noqa: BLE001 - one collector's fault must not empty the page
             if was_working:
                 structlog.get_logger().error("collector failed", collector=name, error=repr(error))

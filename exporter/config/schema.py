@@ -202,6 +202,27 @@ class HealthSettings(Section, frozen=True):
     ] = None
 
 
+class Owners(Section, frozen=True):
+    processes: Annotated[bool, about("Whether [owners](owners.md) are found from the processes on each GPU.")] = True
+    pids: Annotated[bool, about("Whether each process gets series of its own, with its pid.")] = False
+    kubelet_socket: Annotated[AbsolutePath | None, about("Usually `/var/lib/kubelet/pod-resources/kubelet.sock`.")] = (
+        None
+    )
+    prolog_dir: Annotated[
+        AbsolutePath | None, about("The folder in which Slurm's prolog writes a file for each GPU.")
+    ] = None
+    prolog_numbering: Annotated[
+        Literal["device", "index"], about("Whether those files are numbered by device file, or by the GPU's index.")
+    ] = "device"
+    interval: Annotated[PositiveDuration, about("How often the kubelet and the prolog's files are read.")] = 30.0
+    timeout: Annotated[PositiveDuration, about("How long each source has to answer.")] = 5.0
+    max_series: Annotated[int, about("The most owners on the page.")] = 512
+
+
+class Compat(Section, frozen=True):
+    dcgm: Annotated[bool, about("Whether [dcgm-exporter's metrics](dcgm.md) are served too.")] = False
+
+
 class Config(Section, frozen=True):
     web: Web = field(default_factory=Web)
     log: Log = field(default_factory=Log)
@@ -213,3 +234,5 @@ class Config(Section, frozen=True):
     doctor: Doctor = field(default_factory=Doctor)
     models: Models = field(default_factory=Models)
     health: HealthSettings = field(default_factory=HealthSettings)
+    owners: Owners = field(default_factory=Owners)
+    compat: Compat = field(default_factory=Compat)

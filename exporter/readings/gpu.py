@@ -24,6 +24,7 @@ class Identity(Record, frozen=True):
     architecture: str = ""
     driver_version: str = ""
     compute_capability: tuple[int, int] | None = None
+    minor: int | None = None  # of /dev/nvidiaN, or of the render node
 
 
 class Link(Record, frozen=True):
@@ -45,6 +46,13 @@ class Partition(Record, frozen=True):
     uuid: str = ""
     memory_total_bytes: int | None = None
     memory_used_bytes: int | None = None
+    minor: int | None = None
+
+
+class GpuProcess(Record, frozen=True):
+    pid: int
+    memory_bytes: int | None
+    partition: int | None = None
 
 
 class Memory(Record, frozen=True):
@@ -71,6 +79,7 @@ class Gpu(Record, frozen=True):
     memory: Memory | None = None
     mig_enabled: bool | None = None
     partitions: tuple[Partition, ...] = ()
+    processes: tuple[GpuProcess, ...] = ()
     utilization_ratio: dict[str, float] = {}
     activity_ratio: dict[str, float] = {}
 

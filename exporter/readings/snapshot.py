@@ -2,8 +2,9 @@
 
 from exporter.readings.base import Failure, Record, Vendor
 from exporter.readings.caches import Cache, HelperStatus, Probe
-from exporter.readings.gpu import Driver, Gpu, Identity
+from exporter.readings.gpu import Driver, Gpu, GpuProcess, Identity
 from exporter.readings.health import Health
+from exporter.readings.owners import Allocations, Owner
 from exporter.readings.software import CudaStart, Environment, Host, Hub, Model, ModelStore
 
 
@@ -26,6 +27,8 @@ class GpuStatus(Record, frozen=True):
     source: str = ""
     reading: Gpu | None = None
     failure: Failure | None = None
+    # As last read.
+    processes: tuple[GpuProcess, ...] = ()
 
 
 class SourceStatus(Record, frozen=True):
@@ -57,6 +60,8 @@ class Surveys(Record, frozen=True):
     caches: tuple[Cache, ...] | None = None
     helper: HelperStatus | None = None
     probes: tuple[Probe, ...] | None = None
+    process_owners: dict[int, Owner | None] | None = None
+    allocations: dict[str, Allocations] | None = None
     host: Host | None = None
     cuda: CudaStart | None = None
     store: ModelStore | None = None
@@ -75,6 +80,7 @@ class Snapshot(Record, frozen=True):
     health: Health | None = None
     paused_until_seconds: float = 0
     usage: ProcessUsage | None = None
+    hostname: str = ""
     simulated: bool = False
     for_a_person: bool = False
     partial: bool = False

@@ -78,10 +78,18 @@ class Errands:
                     self.nursery.stop(worker, config.sampling.kill_after if in_driver else KILL_AFTER_SECONDS)
 
     async def ask(
-        self, source_class: str, config: Config, call: Call, result: type[T], seconds: float, subject: str = ""
+        self,
+        source_class: str,
+        config: Config,
+        call: Call,
+        result: type[T],
+        seconds: float,
+        subject: str = "",
+        *,
+        one_of_many: bool = False,
     ) -> Outcome[T]:
         """An errand of one call."""
-        async with self.start(source_class, config, subject=subject) as errand:
+        async with self.start(source_class, config, subject=subject, one_of_many=one_of_many) as errand:
             return await errand.ask(call, result, seconds)
 
 

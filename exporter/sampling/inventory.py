@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from exporter.config import Config
 from exporter.readings.base import Failure, Vendor
-from exporter.readings.gpu import Gpu, Identity
+from exporter.readings.gpu import Gpu, GpuProcess, Identity
 from exporter.readings.health import RememberedGpu
 from exporter.readings.snapshot import BusDevice
 from exporter.sampling.continuity import Continuity
@@ -16,10 +16,12 @@ from exporter.sources.pci import PciBus
 class KnownGpu:
     vendor: Vendor
     identity: Identity = field(default_factory=Identity)
+    processes: tuple[GpuProcess, ...] = ()
     continuity: Continuity = field(default_factory=Continuity)
 
     def learn(self, gpu: Gpu) -> None:
         """Keeps what a passing error left blank, so that a GPU's labels hold still."""
+        self.processes = gpu.processes
         if "identity" not in gpu.gaps or not self.identity.uuid:
             self.identity = gpu.identity
 

@@ -113,10 +113,14 @@ class Round:
         if outcome.value:
             known.learn(outcome.value)
             reading = known.continuity.follow(outcome.value, time.monotonic())
-            self._gpus[address] = GpuStatus(address, known.vendor, known.identity, source, reading)
+            self._gpus[address] = GpuStatus(
+                address, known.vendor, known.identity, source, reading, processes=known.processes
+            )
         elif outcome.failure:
             known.continuity.note_failure(outcome.failure)
-            self._gpus[address] = GpuStatus(address, known.vendor, known.identity, failure=outcome.failure)
+            self._gpus[address] = GpuStatus(
+                address, known.vendor, known.identity, failure=outcome.failure, processes=known.processes
+            )
 
     def _note(self, status: SourceStatus) -> None:
         self._sources[status.source, status.target] = status

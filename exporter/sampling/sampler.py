@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import time
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from exporter.sampling.round import ErrorCounts, Round
 from exporter.sampling.surveys.catalogue import DEMO_SURVEYS, SURVEYS, SURVEYS_THAT_HOLD_GPUS
 from exporter.sampling.surveys.schedule import Schedule, Tools
 from exporter.sources.process import UsageMeter
+from exporter.sources.units import text
 
 RELEASE_MARGIN_SECONDS = 5
 
@@ -193,6 +195,7 @@ class Sampler:
             self.with_surveys(snapshot),
             health=self._monitor.reported,
             usage=self._usage.measure([*self._nursery.pids, *self._errands.nursery.pids]),
+            hostname=text(os.environ.get("NODE_NAME") or os.uname().nodename),
             simulated=self._simulated,
             reload_error=self.reload_error,
         )

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from exporter.config import Config
 from exporter.readings.base import Vendor
-from exporter.readings.gpu import Driver, Gpu, Identity, Link, Memory, XidsSeen
+from exporter.readings.gpu import Driver, Gpu, GpuProcess, Identity, Link, Memory, XidsSeen
 from exporter.sources.base import SourceError
 
 AMD = [f"0000:{bus:02x}:00.0" for bus in (0x05, 0x26, 0x46, 0x65)]
@@ -65,6 +65,7 @@ def _either(identity: Identity, load: Load, memory_bytes: int, limit_watts: int)
         power_limit_watts=limit_watts,
         energy_joules_total=round(100 * load.seconds + load.busy_seconds * (limit_watts - 100)),
         clock_hertz={"graphics": 1.2e9 + load.now * 8e8, "memory": 1.3e9},
+        processes=(GpuProcess(1000 + (identity.index or 0) // 2, used),),
         pcie_generation=5,
         pcie_width_lanes=16,
         pcie_max_generation=5,

@@ -5,6 +5,7 @@ import time
 from typing import get_args
 
 from exporter.readings.caches import Cache, HelperStatus, Judgement, Probe, Problem
+from exporter.readings.owners import Owner
 from exporter.readings.snapshot import Surveys
 from exporter.readings.software import CudaDevice, CudaStart, Environment, Host, Model, ModelStore, TorchBuild
 from exporter.sources.demo import NVIDIA
@@ -48,5 +49,6 @@ def simulated_surveys() -> Surveys:
             Environment("/opt/serving", None, TorchBuild("2.9.1", "13.0", "", ("sm_80", "sm_90")), {2: "vLLM"}),
         ),
         models=(MODEL,),
+        process_owners={1000: Owner("process", "alice", "4711"), 1001: Owner("process", "bob", "4712")},
         probes=(Probe(NVIDIA[0], "ok", "", "", "simulated", 0.0009 * wobble, 0.085, time.time()),),
     )

@@ -125,7 +125,12 @@ def test_the_chart_installs_for_either_vendor_under_the_restricted_policy(kubern
     assert get("prometheusrule", "amd-gpunode-exporter")["spec"]["groups"][0] == alerts
     fleet = get("configmap", "amd-gpunode-exporter-dashboards")["data"]["gpunode-fleet.json"]
     assert fleet == (ROOT / "grafana/dashboards/fleet.json").read_text()
-    assert "PodSecurity" in kubernetes("helm", "upgrade", "amd", CHART, "--set=vendor=amd,kernelLog=true").stderr
+    assert (
+        "PodSecurity"
+        in kubernetes(
+            "helm", "upgrade", "amd", CHART, "--set=vendor=amd,kernelLog=true,owners.kubelet=true,owners.processes=true"
+        ).stderr
+    )
 
 
 def test_the_compose_file_names_files_that_exist_and_publishes_on_loopback_alone():

@@ -83,7 +83,9 @@ class Page:
     def families_of(self, gpu):
         """Those that come from a reading of it, and not from its events or findings."""
         names = {sample.name.removeprefix("gpunode_") for sample in self.find(gpu=gpu)}
-        return {name for name in names if not name.startswith(("xid_", "gpu_event", "gpu_action", "finding_"))}
+        return {
+            name for name in names if not name.startswith(("xid_", "gpu_event", "gpu_action", "finding_", "gpu_owner"))
+        }
 
     def findings(self):
         found = self.by(("finding", "gpu", "action"), "finding_start_timestamp_seconds")

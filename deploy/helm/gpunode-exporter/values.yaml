@@ -21,6 +21,13 @@ webConfigSecret: ""
 # Reading /dev/kmsg takes a privileged container that runs as root.
 kernelLog: false
 
+owners:
+  # Pod names from the kubelet. The container then runs as root, with no capabilities.
+  kubelet: false
+  podResourcesPath: /var/lib/kubelet/pod-resources
+  # Each owner's processes and memory. The pod then shares the host's pid namespace.
+  processes: false
+
 # A folder on the node, writable by uid 65534, so that findings outlast the pod.
 stateHostPath: ""
 

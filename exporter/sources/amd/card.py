@@ -4,13 +4,13 @@ from collections.abc import Callable
 from itertools import product
 
 from exporter.config import Config
-from exporter.readings.gpu import Gpu, Memory, Partition
+from exporter.readings.gpu import Gpu, GpuProcess, Memory, Partition
 from exporter.sources import units
 from exporter.sources.amd import identity, xgmi
 from exporter.sources.amd.files import HWMON_LIMITS, PAGE_STATES, CardFiles
 from exporter.sources.amd.table import Table
 from exporter.sources.base import Parts, SourceError, require_signs_of_life
-from exporter.sources.sysfs import link_name, optional_text, read_int, read_text
+from exporter.sources.sysfs import link_name, names_in, optional_text, read_int, read_text
 
 TEMPERATURES = {"core": "temperature_edge", "hotspot": "temperature_hotspot", "memory": "temperature_mem"}
 ACTIVITIES = {"compute": "average_gfx_activity", "memory": "average_umc_activity"}
@@ -54,6 +54,8 @@ class Card:
         self._identity = identity.read_identity(self._sysfs, address)
         self._module_version = identity.module_version(self._sysfs)
         self._virtual = identity.is_virtual_function(self._device)
+        self._wants_processes = config.owners.processes
+        self._node_ids: list[str] = []
         self._peers: dict[int, str] = {}
         self._partitions: tuple[Partition, ...] = ()
 
@@ -106,6 +108,7 @@ class Card:
             suspended=False,
             memory=parts.one("memory", self._memory),
             partitions=self._read_partitions(),
+            processes=self._read_processes(),
             utilization_ratio=parts.each("utilization", list(ACTIVITIES), utilization),
             temperature_celsius=temperatures,
             temperature_limit_celsius=parts.each(
@@ -139,6 +142,20 @@ class Card:
         if not self._partitions or self._partitions[0].profile != mode:
             self._partitions = identity.read_partitions(self._sysfs, self._address, mode)
         return self._partitions
+
+    def _read_processes(self) -> tuple[GpuProcess, ...]:
+        """A process has an entry for every GPU that it can see, and uses those on which it has memory."""
+        folder = f"{self._sysfs}/class/kfd/kfd/proc"
+        if not (pids := [name for name in names_in(folder) if name.isdecimal()] if self._wants_processes else []):
+            return ()
+        if len(self._node_ids) != max(len(self._partitions), 1):
+            self._node_ids = identity.compute_node_ids(self._sysfs, self._address, partitioned=bool(self._partitions))
+        return tuple(
+            GpuProcess(int(pid), int(used), number if self._partitions else None)
+            for pid in pids
+            for number, node_id in enumerate(self._node_ids)
+            if (used := optional_text(f"{folder}/{pid}/vram_{node_id}")).isdecimal() and int(used)
+        )
 
     def _energy(self, table: Table) -> float:
         # In table 1.3 only Instinct cards count in the documented unit, and the second die of an MI250 reads 0.

@@ -47,6 +47,7 @@ def read_identity(sysfs: str, address: str) -> Identity:
         serial=units.text(optional_text(f"{device}/serial_number")),
         architecture=f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}" if target else "",
         driver_version=driver_version(sysfs),
+        minor=next((int(name[7:]) for name in names_in(f"{device}/drm") if re.fullmatch("renderD[0-9]+", name)), None),
     )
 
 
@@ -61,9 +62,19 @@ def partition_mode(device: str) -> str:
 def read_partitions(sysfs: str, address: str, mode: str) -> tuple[Partition, ...]:
     nodes = _compute_nodes(sysfs, address, partitioned=True) if mode else []
     return tuple(
-        Partition(number, mode, memory_total_bytes=_properties(f"{folder}/mem_banks/0").get("size_in_bytes") or None)
-        for number, (folder, _) in enumerate(nodes)
+        Partition(
+            number,
+            mode,
+            memory_total_bytes=_properties(f"{folder}/mem_banks/0").get("size_in_bytes") or None,
+            minor=node.get("drm_render_minor"),
+        )
+        for number, (folder, node) in enumerate(nodes)
     )
+
+
+def compute_node_ids(sysfs: str, address: str, *, partitioned: bool) -> list[str]:
+    """KFD's name for the card, or for each of its partitions."""
+    return [optional_text(f"{folder}/gpu_id") for folder, _ in _compute_nodes(sysfs, address, partitioned=partitioned)]
 
 
 def _compute_nodes(sysfs: str, address: str, *, partitioned: bool) -> list[tuple[str, dict[str, int]]]:

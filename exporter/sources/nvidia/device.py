@@ -2,15 +2,17 @@
 
 from typing import Any
 
-from exporter.readings.gpu import Gpu, Identity
+from exporter.config import Config
+from exporter.readings.base import Failure
+from exporter.readings.gpu import Gpu, GpuProcess, Identity
 from exporter.sources import units
-from exporter.sources.base import Parts, first_supported, require_signs_of_life
+from exporter.sources.base import Parts, SourceError, first_supported, require_signs_of_life
 from exporter.sources.nvidia import mig, reliability, throttle
 from exporter.sources.nvidia.events import XidListener
 from exporter.sources.nvidia.gpm import Activity, GpmSampler
 from exporter.sources.nvidia.nvlink import LINK_COUNT_FIELD, LINK_SPEED_FIELD, NvLinks
 from exporter.sources.nvidia.nvml import Fields, call
-from exporter.sources.nvidia.occupancy import read_memory
+from exporter.sources.nvidia.occupancy import read_memory, read_processes
 
 ARCHITECTURES = {
     2: "kepler",
@@ -38,11 +40,12 @@ PCIE_ERROR_FIELDS = {"replay": 94, "replay_rollover": 95, "recovery": 169}
 
 
 class Device:
-    def __init__(self, handle: object, driver_version: str, *, gpm: bool) -> None:
+    def __init__(self, handle: object, driver_version: str, config: Config) -> None:
         self._handle = handle
         self._driver_version = driver_version
         self._constants: dict[tuple[object, ...], Any] = {}
-        self._gpm = GpmSampler(handle) if gpm else None
+        self._gpm = GpmSampler(handle) if config.nvidia.gpm else None
+        self._wants_processes = config.owners.processes
         self._xids = XidListener(handle)
         self._links = NvLinks(handle)
         self._throttle_fields = throttle.time_fields(driver_version)
@@ -71,6 +74,7 @@ class Device:
             memory=parts.one("memory", lambda: read_memory(self._handle)),
             mig_enabled=mig_enabled,
             partitions=mig.read_instances(parts, self._handle) if mig_enabled else (),
+            processes=self._processes(parts, mig=bool(mig_enabled)),
             utilization_ratio=self._utilization(parts),
             activity_ratio=activity.ratios,
             temperature_celsius=parts.each("temperature", sensors, lambda read: units.celsius(read())),
@@ -132,7 +136,9 @@ class Device:
         return self._constants[key]
 
     def _identity(self, parts: Parts) -> Identity:
-        known = parts.each("identity", ("Index", "Name", "UUID", "Serial", "Architecture"), self._constant)
+        known = parts.each(
+            "identity", ("Index", "Name", "UUID", "Serial", "Architecture", "MinorNumber"), self._constant
+        )
         capability = parts.one("compute_capability", self._compute_capability)
         return Identity(
             index=known.get("Index"),
@@ -142,11 +148,24 @@ class Device:
             architecture=ARCHITECTURES.get(known.get("Architecture", 0), ""),
             driver_version=self._driver_version,
             compute_capability=capability,
+            minor=known.get("MinorNumber"),
         )
 
     def _compute_capability(self) -> tuple[int, int]:
         major, minor = self._constant("CudaComputeCapability")
         return units.within(major, 1, 99), units.within(minor, 0, 9)
+
+    def _processes(self, parts: Parts, *, mig: bool) -> tuple[GpuProcess, ...]:
+        if not self._wants_processes:
+            return ()
+        try:
+            return read_processes(self._handle, mig=mig)
+        except SourceError as error:
+            # Under MIG this takes privilege, and that is no fault of the GPU's reading.
+            parts.gaps["processes"] = (
+                Failure("unsupported") if error.failure.reason == "no_permission" else error.failure
+            )
+            return ()
 
     def _core_temperature(self) -> float:
         degrees: float = first_supported(lambda: self._ask("TemperatureV", 0), lambda: self._ask("Temperature", 0))

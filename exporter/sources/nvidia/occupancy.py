@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from exporter.readings.gpu import Memory, Occupancy
+from exporter.readings.gpu import GpuProcess, Memory, Occupancy
 from exporter.sources import units
 from exporter.sources.base import SourceError, first_supported
 from exporter.sources.nvidia.nvml import call
@@ -39,6 +39,12 @@ def running_processes(handle: object, kind: str) -> list[Any]:
             raise
     # The list can outgrow its buffer between the binding's two calls.
     return list(call(getter, handle))
+
+
+def read_processes(handle: object, *, mig: bool) -> tuple[GpuProcess, ...]:
+    """A process that both computes and draws is in two lists, with the same memory."""
+    found = (process for kind in PROCESS_GETTERS for process in running_processes(handle, kind))
+    return tuple({GpuProcess(it.pid, it.usedGpuMemory, it.gpuInstanceId if mig else None): None for it in found})
 
 
 def read_occupancy(handle: object) -> Occupancy:

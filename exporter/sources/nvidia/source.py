@@ -19,7 +19,7 @@ CLASHING = ("pynvml", "nvidia_ml_py3")
 
 class NvmlSource:
     def __init__(self, config: Config) -> None:
-        self._settings = config.nvidia
+        self._config = config
         self._devices: dict[str, Device] = {}
 
     def open(self) -> Driver:
@@ -53,7 +53,7 @@ class NvmlSource:
         device = self._devices.get(address)
         if device is None:
             handle = call("nvmlDeviceGetHandleByPciBusId", address)
-            device = self._devices[address] = Device(handle, self._driver_version, gpm=self._settings.gpm)
+            device = self._devices[address] = Device(handle, self._driver_version, self._config)
         try:
             return device.read()
         except SourceError:

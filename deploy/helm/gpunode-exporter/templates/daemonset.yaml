@@ -24,6 +24,7 @@ spec:
         checksum/config: {{ include "gpunode.config" . | sha256sum }}
     spec:
       automountServiceAccountToken: false
+      hostPID: {{ .Values.owners.processes }}
       {{- if and (eq .Values.vendor "nvidia") .Values.nvidia.runtimeClassName }}
       runtimeClassName: {{ .Values.nvidia.runtimeClassName }}
       {{- end }}
@@ -62,8 +63,8 @@ spec:
             privileged: true
             runAsUser: 0
             {{- else }}
-            runAsNonRoot: true
-            runAsUser: 65534
+            runAsNonRoot: {{ not .Values.owners.kubelet }}
+            runAsUser: {{ .Values.owners.kubelet | ternary 0 65534 }}
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
@@ -73,12 +74,19 @@ spec:
             - {name: state, mountPath: /var/lib/gpunode-exporter}
             - {name: scratch, mountPath: /tmp, subPath: tmp}
             - {name: scratch, mountPath: /run/gpunode-exporter, subPath: run}
+            {{- if .Values.owners.kubelet }}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- end }}
             {{- if .Values.webConfigSecret }}
             - {name: web, mountPath: /etc/gpunode-exporter-web, readOnly: true}
             {{- end }}
       volumes:
         - {name: config, configMap: {name: {{ include "gpunode.name" . }}}}
         - {name: scratch, emptyDir: {}}
+        {{- if .Values.owners.kubelet }}
+        # The folder and not the socket, which a restart of the kubelet replaces.
+        - {name: pod-resources, hostPath: {path: {{ .Values.owners.podResourcesPath | quote }}, type: Directory}}
+        {{- end }}
         {{- if .Values.stateHostPath }}
         - {name: state, hostPath: {path: {{ .Values.stateHostPath | quote }}, type: DirectoryOrCreate}}
         {{- else }}

@@ -110,6 +110,10 @@ def make_parser() -> Parser:
     jit_cache.add_argument("--probe", action="store_true", help="also time a cuFFT plan on an idle GPU")
     run = command("exec", "run a command, with a private CUDA cache if its own is unusable", mistake_code=EXEC_FAILED)
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    report = command("hardware-report", "compare with nvidia-smi or amd-smi, for a bug report", _config_flags)
+    report.add_argument(
+        "--output", type=Path, default="gpunode-hardware.json", metavar="FILE", help="(default %(default)s)"
+    )
     helper = command("cache-helper", "report the JIT caches of GPU processes; needs root", _config_flags, _log_flags)
     helper.add_argument("--once", action="store_true", help="write one report and exit")
     return parser

@@ -22,7 +22,7 @@ from msgspec import Raw, msgpack
 
 from exporter.readings.base import Failure
 from exporter.sampling.protocol import LENGTH, OPEN, Answer, Call, Start, Started, Waiting, frame, take_frames
-from exporter.sources.base import SourceError
+from exporter.sources.base import SourceError, driver_call_in
 from exporter.sources.privileges import keep_only_capabilities
 
 SLOW_SECONDS = 0.1
@@ -130,11 +130,6 @@ class Host:
 
 def _place(frame: FrameType | None) -> str:
     """The vendor function that a thread is inside, or the file that it reads."""
-    while frame:
-        function = frame.f_code.co_name
-        if function.startswith(("nvml", "amdsmi_")):
-            return function
-        if function == "read_bytes":
-            return str(frame.f_locals.get("path", "")).rpartition("/")[2]
+    while frame and not driver_call_in(frame):
         frame = frame.f_back
-    return ""
+    return driver_call_in(frame) if frame else ""

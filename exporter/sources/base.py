@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 from exporter.readings.base import Failure, Reason, Vendor
@@ -90,3 +91,11 @@ def require_signs_of_life(gpu: Gpu) -> Gpu:
             if (gap := gpu.gaps.get(part)) and gap.reason not in ("unsupported", "unknown_table"):
                 raise SourceError(gap.reason, gap.detail)
     return gpu
+
+
+def driver_call_in(frame: FrameType) -> str:
+    """The vendor function that a stack frame is, or the sysfs file that it reads."""
+    function = frame.f_code.co_name
+    if function == "read_bytes" and frame.f_globals["__name__"] == "exporter.sources.sysfs":
+        return str(frame.f_locals["path"]).rpartition("/")[2]
+    return function if function.startswith(("nvml", "amdsmi_")) else ""

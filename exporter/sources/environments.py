@@ -111,16 +111,20 @@ def _read_torch(package: Path) -> TorchBuild:
 
 
 def _targets(package: Path, first_word: str) -> tuple[str, ...]:
-    lists = set()
     with (
         suppress(SourceError, ValueError),
         opened(package / TARGET_LIBRARY) as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library,
     ):
-        start = 0
-        while start := library.find(b"\0" + first_word.encode(), start) + 1:
-            if match := TARGET_LIST.match(library[start : start + 1024]):
-                lists.add(tuple(re.findall(r"(?:sm_|compute_|gfx)\w+", match[0].decode())))
+        return targets_in(library, first_word)
+    return ()
+
+
+def targets_in(library: bytes | mmap.mmap, first_word: str) -> tuple[str, ...]:
+    lists, start = set(), 0
+    while start := library.find(b"\0" + first_word.encode(), start) + 1:
+        if match := TARGET_LIST.match(library[start : start + 1024]):
+            lists.add(tuple(re.findall(r"(?:sm_|compute_|gfx)\w+", match[0].decode())))
     longest = max(lists, key=len, default=())
     # Among several lone names there is no telling which is the list.
     return longest if len(longest) > 1 or len(lists) == 1 else ()

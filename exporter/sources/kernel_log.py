@@ -68,7 +68,7 @@ class KernelLog:
             self.close()
             return []
         self._unfinished = self._unfinished[:MAX_LINE_BYTES]
-        events = [event for line in lines for event in self._events_in(line)]
+        events = [event for line in lines for event in self.events_in(line)]
         self._in_backlog &= self.has_more
         return events
 
@@ -106,7 +106,7 @@ class KernelLog:
             self._descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         return self._descriptor
 
-    def _events_in(self, line: bytes) -> list[LoggedEvent]:
+    def events_in(self, line: bytes) -> list[LoggedEvent]:
         self._lines_read += 1
         if (b"NVRM" not in line and b"amdgpu" not in line) or not (prefix := RECORD.match(line)):
             return []

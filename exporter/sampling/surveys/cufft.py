@@ -6,7 +6,7 @@ process, and any doubt is a reason to skip.
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,11 +15,12 @@ from exporter.config import Config
 from exporter.readings.base import Failure
 from exporter.readings.caches import Probe
 from exporter.readings.gpu import Occupancy
-from exporter.readings.snapshot import GpuStatus, Surveys
+from exporter.readings.snapshot import GpuStatus, Snapshot, Surveys
 from exporter.sampling.protocol import Call
 from exporter.sampling.surveys.cache_judge import CacheJudge
 from exporter.sampling.surveys.cuda_errand import cuda_errand
 from exporter.sampling.surveys.schedule import EXPIRY_INTERVALS, Survey, Tools
+from exporter.sampling.worker import Outcome
 
 SOURCE = "exporter.sources.cuda.cufft:PlanProbe"
 STAGES = ("load", "init", "context", "warm_up", "plan", "close")
@@ -49,11 +50,9 @@ class CufftSurvey(Survey):
         return config.cufft.interval if config.cufft.enabled else None
 
     async def take(self, config: Config) -> Surveys:
-        gpus = [gpu for gpu in (await self.tools.recent_snapshot()).gpus if gpu.vendor == "nvidia"]
         by_model: dict[str, list[GpuStatus]] = {}
-        for gpu in _visible(gpus, os.environ.get("CUDA_VISIBLE_DEVICES")):
-            if gpu.reading:
-                by_model.setdefault(gpu.identity.model, []).append(gpu)
+        for gpu in visible_gpus(await self.tools.recent_snapshot()):
+            by_model.setdefault(gpu.identity.model, []).append(gpu)
         self._probes = {model: await self._probe(config, model, alike) for model, alike in by_model.items()}
         return Surveys(probes=tuple(self._probes.values()))
 
@@ -61,7 +60,7 @@ class CufftSurvey(Survey):
         last = self._probes.get(model, Probe(gpus[0].address, "skipped"))
         try:
             # The same GPU as last time if it is free, so that the series stay put.
-            gpu = await self._first_idle(sorted(gpus, key=lambda gpu: gpu.address != last.gpu))
+            gpu = await self.first_idle(sorted(gpus, key=lambda gpu: gpu.address != last.gpu))
             return replace(await self._measure(config, gpu), failures=last.failures)
         except Stopped as stopped:
             probe = stopped.probe
@@ -102,7 +101,7 @@ class CufftSurvey(Survey):
             raise Stopped(Probe(gpu.address, "skipped", "cache_hung", detail="a plan would hang while holding the GPU"))
         return environment
 
-    async def _first_idle(self, gpus: list[GpuStatus]) -> GpuStatus:
+    async def first_idle(self, gpus: list[GpuStatus]) -> GpuStatus:
         reasons = []
         for gpu in gpus:
             occupancy = (await self.tools.occupancy(gpu.address)).value
@@ -113,18 +112,24 @@ class CufftSurvey(Survey):
 
     async def _run(self, config: Config, gpu: GpuStatus, environment: Mapping[str, str]) -> tuple[str, float]:
         """One new process: the versions that it loaded, and its plan's time."""
-        answers: dict[str, Any] = {}
+        stages = await self.run_stages(config, gpu, environment, STAGES)
+        return str(stages["load"].value), float(stages["plan"].value or 0)
+
+    async def run_stages(
+        self, config: Config, gpu: GpuStatus, environment: Mapping[str, str], stages: Iterable[str]
+    ) -> dict[str, Outcome[Any]]:
+        answers = {}
         async with cuda_errand(self.tools.errands, SOURCE, config, environment) as errand:
-            for stage in STAGES:
+            for stage in stages:
                 if stage in ("load", "context") and not errand.stuck_stage:
-                    await self._first_idle([gpu])
+                    await self.first_idle([gpu])
                 outcome = await errand.ask(Call(stage), object, config.cufft.timeout)
                 if outcome.failure:
                     raise Stopped(_stopped_at(gpu.address, errand.stuck_stage or stage, outcome.failure))
-                answers[stage] = outcome.value
+                answers[stage] = outcome
             # Its context must be gone before the GPU is next checked for other users.
             await errand.finish()
-        return answers["load"], answers["plan"]
+        return answers
 
 
 def _stopped_at(gpu: str, stage: str, failure: Failure) -> Probe:
@@ -151,16 +156,18 @@ def _reason_to_skip(gpu: Occupancy | None) -> str:
     return next((reason for reason, applies in reasons.items() if applies), "")
 
 
-def _visible(gpus: list[GpuStatus], setting: str | None) -> list[GpuStatus]:
+def visible_gpus(snapshot: Snapshot) -> list[GpuStatus]:
     """Keeps to the caller's GPUs. A number is sure to mean PCI order only if all are readable and of one model."""
-    if setting is None:
-        return gpus
+    gpus = [gpu for gpu in snapshot.gpus if gpu.vendor == "nvidia"]
+    if (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return [gpu for gpu in gpus if gpu.reading]
     names = [name.strip() for name in setting.split(",")]
     numbers_are_sure = all(gpu.reading for gpu in gpus) and len({gpu.identity.model for gpu in gpus}) == 1
     return [
         gpu
         for number, gpu in enumerate(gpus)
-        if any(
+        if gpu.reading
+        and any(
             (numbers_are_sure and name == str(number)) or (len(name) > 4 and gpu.identity.uuid.startswith(name))
             for name in names
         )

@@ -49,6 +49,13 @@ class PlanProbe:
     def plan(self) -> float:
         return self._time_plan(self._settings.shape)
 
+    repeat = plan
+
+    def bytes_in_use(self) -> int:
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        self._cuda.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+        return total.value - free.value
+
     def close(self) -> None:
         if self._holds_context:
             self._holds_context = False

@@ -54,6 +54,8 @@ CUresult cuDeviceGetPCIBusId(char *out, int size, CUdevice device) {
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { ENTER(); *context = (CUcontext)context; return 0; }
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { ENTER(); return 0; }
 
+CUresult cuMemGetInfo(size_t *free, size_t *total) { ENTER(); *total = 1 << 30, *free = 1 << 29; return 0; }
+
 static __thread CUcontext current;
 CUresult cuCtxSetCurrent(CUcontext context) { ENTER(); current = context; return 0; }
 CUresult cuCtxGetCurrent(CUcontext *context) { *context = current; return 0; }

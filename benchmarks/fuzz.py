@@ -1,0 +1,69 @@
+"""fuzz.py TARGET [libFuzzer options]: coverage-guided fuzzing of the parsers, with atheris."""
+
+import io
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from tests.rigs.amd.tables import VERSIONS, table
+from tests.rigs.tools import pypi_package
+
+sys.path.append(str(pypi_package("atheris==3.0.0")))
+import atheris
+
+with atheris.instrument_imports(include=["exporter"]):
+    from msgspec import json, msgpack
+
+    from exporter.sources.amd.table import parse_table
+    from exporter.sources.base import SourceError
+    from exporter.sources.environments import targets_in
+    from exporter.sources.kernel_log import KernelLog
+    from exporter.sources.models.weights import read_header
+    from exporter.sources.owners.cgroups import parse_cgroups
+
+HEADER = b'{"__metadata__":{},"a":{"dtype":"F16","shape":[1],"data_offsets":[0,2]}}'
+# Each is a parser, and inputs to start from. It may raise SourceError, and what it returns must be fit to send.
+TARGETS = {
+    "table": (lambda data: parse_table(data).values, [table(version, {}) for version in VERSIONS]),
+    "kernel_log": (
+        lambda data: KernelLog("", -1).events_in(data),
+        [
+            b"3,1,2,-;NVRM: Xid (PCI:0000:1a:00): 149, pid=1, name=x, Fatal",
+            b"[ 1.0] NVRM: GPU 0000:1a:00.0: GPU has fallen off the bus",
+            b"amdgpu 0000:1a:00.0: amdgpu: socket: 0, 3 new uncorrectable hardware errors detected in umc block",
+        ],
+    ),
+    "cgroups": (
+        lambda data: parse_cgroups(data.decode(errors="replace")),
+        [b"4:cpu:/slurm/uid_1/job_2/x\n0::/a/slurmstepd.scope/sEKNKTV3WPV500/s", b"0::/a.service/docker-" + b"a" * 64],
+    ),
+    "safetensors": (
+        lambda data: sum(it.data_offsets[1] for it in read_header(Path("f"), io.BytesIO(data), len(data)).values()),
+        [len(HEADER).to_bytes(8, "little") + HEADER + b"xx"],
+    ),
+    "torch_targets": (
+        lambda data: targets_in(data, "sm_") + targets_in(data, "gfx"),
+        [b"\0sm_75 compute_90\0gfx90a:xnack-;gfx942\0"],
+    ),
+}
+
+
+def main(target, *options):
+    parse, seeds = TARGETS[target]
+
+    def try_one(data):
+        with suppress(SourceError):
+            result = parse(data)
+            msgpack.encode(result)
+            json.encode(result)
+
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate(seeds):
+            Path(corpus, str(number)).write_bytes(seed)
+        atheris.Setup([sys.argv[0], "-max_total_time=20", "-timeout=2", "-seed=1", *options, corpus], try_one)
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

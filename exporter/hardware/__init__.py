@@ -1,0 +1,1 @@
+"""What `hardware-report` does: it holds the exporter against a real machine."""

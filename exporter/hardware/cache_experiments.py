@@ -1,0 +1,88 @@
+"""How the real CUDA driver treats its JIT cache. Every cache here is a temporary folder of our own."""
+
+import fcntl
+import os
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from exporter.config import Config
+from exporter.readings.snapshot import GpuStatus
+from exporter.sampling.surveys.cufft import CufftSurvey, Stopped
+
+SHAPES = ((96, 96, 96), (64, 64, 64), (100, 120, 90), (127, 127, 127))
+STAGES = ("load", "init", "context", "bytes_in_use", "warm_up", "plan", "repeat", "close")
+STAGE_SECONDS = 15
+# Each is run twice, and a slow second plan means that the cache was not used.
+SETTINGS: dict[str, dict[str, str | None]] = {
+    "no_home": {"HOME": None, "CUDA_CACHE_PATH": None},
+    "maxsize_1G": {"CUDA_CACHE_MAXSIZE": "1G"},
+    "disable_true": {"CUDA_CACHE_DISABLE": "true"},
+    "relative_path": {"CUDA_CACHE_PATH": "relative"},
+    "ptx_jit_disabled": {"CUDA_DISABLE_PTX_JIT": "1"},
+}
+NOT_TRIED = "a full disk, exclusive mode, MPS and MIG, which all need privilege or a change to the machine"
+
+
+class Experiments:
+    def __init__(self, probe: CufftSurvey, config: Config, gpu: GpuStatus, deadline: float) -> None:
+        self._probe, self._config, self._gpu, self._deadline = probe, config, gpu, deadline
+
+    async def run_all(self) -> dict[str, Any]:
+        results: dict[str, Any] = {"not_tried": NOT_TRIED}
+        with tempfile.TemporaryDirectory(prefix="gpunode-report-") as top, ExitStack() as held:
+            held.callback(os.chdir, Path.cwd())
+            os.chdir(top)
+            for shape in SHAPES:
+                name = "x".join(map(str, shape))
+                cases = {"cold": {}, "warm": {}, "cache_off": {"CUDA_CACHE_DISABLE": "1"}}
+                results[name] = {case: await self._run(name, dict(it), shape) for case, it in cases.items()}
+            for name, variables in SETTINGS.items():
+                results[name] = [await self._run(name, variables) for _ in range(2)]
+
+            await self._run("read_only", {})
+            for path in (Path("read_only/cache"), *Path("read_only/cache").rglob("*")):
+                held.callback(path.chmod, 0o700)
+                path.chmod(0o500 if path.is_dir() else 0o400)
+            results["read_only"] = {"as_root": os.geteuid() == 0} | await self._run("read_only", {})
+            for name, index in (
+                ("locked_index", "cache/index"),
+                ("locked_index_in_home", "home/.nv/ComputeCache/index"),
+            ):
+                await self._run(name, {})
+                Path(name, index).parent.mkdir(parents=True, exist_ok=True)
+                with Path(name, index).open("a") as file:
+                    fcntl.lockf(file, fcntl.LOCK_EX)
+                    results[name] = await self._run(name, {})
+        return results
+
+    async def _run(
+        self, name: str, variables: dict[str, str | None], shape: tuple[int, ...] = SHAPES[0]
+    ) -> dict[str, Any]:
+        if time.monotonic() > self._deadline:
+            return {"stopped": "out of time"}
+        places = {"HOME": Path(name, "home").absolute(), "CUDA_CACHE_PATH": Path(name, "cache").absolute()}
+        for place in places.values():
+            place.mkdir(parents=True, exist_ok=True)
+        wanted = {key: value for key, value in os.environ.items() if not key.startswith("CUDA_CACHE")} | {
+            "CUDA_VISIBLE_DEVICES": self._gpu.identity.uuid,
+            **{key: str(place) for key, place in places.items()},
+            **variables,
+        }
+        config = replace(self._config, cufft=replace(self._config.cufft, shape=shape, timeout=STAGE_SECONDS))
+        environment = {key: value for key, value in wanted.items() if value is not None}
+        try:
+            stages = await self._probe.run_stages(config, self._gpu, environment, STAGES)
+        except Stopped as stopped:
+            return {"stopped": stopped.probe.reason, "stage": stopped.probe.stage}
+        return {
+            "plan_seconds": stages["plan"].value,
+            "repeat_in_process_seconds": stages["repeat"].value,
+            "context_seconds": stages["context"].seconds,
+            "gpu_bytes_in_use": stages["bytes_in_use"].value,
+            **{f"files_in_{place.name}": sum(it.is_file() for it in place.rglob("*")) for place in places.values()},
+        }

@@ -26,7 +26,7 @@ def rate(name, more=""):
 
 def fleet():
     yield number(
-        "Nodes to take out of service",
+        "Nodes to drain",
         "Nodes whose verdict is drain, reset, reboot or replace.",
         'sum(gpunode_node_action{action=~"drain|reset|reboot|replace"}) or vector(0)',
         red_from=1,
@@ -146,7 +146,7 @@ def caches():
 def owners():
     idle = "owner_gpu:gpunode_gpu_idle:ratio"
     held = f"count(count by (instance, gpu) ({idle})) or vector(0)"
-    yield number("Held but idle", "GPUs with an owner, and under 2% busy for 30 minutes.", held, width=12)
+    yield number("Held but idle", "Owned, and under 2% busy, for 30 minutes. MIG is left out.", held, width=12)
     yield number(
         "With an owner",
         "GPUs that are used or held.",

@@ -42,6 +42,7 @@ def _colours(red_from):
 
 def number(title, description, expression, unit="none", *, red_from=None, width=4):
     panel = _panel(stat, title, description, unit, width, 4).thresholds(_colours(red_from))
+    panel.color_scheme(dashboard.FieldColor().mode("thresholds"))
     panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
     return panel.with_target(_query(expression).instant())
 

@@ -4,12 +4,14 @@ import json
 import re
 import subprocess
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.request import Request
 
 import pytest
 import yaml
 
-from tests.rigs.exporter import eventually
+from tests.rigs.exporter import DIRECT, eventually
 from tests.rigs.nvidia.node import NvidiaNode
 from tests.rigs.nvidia.profiles import MIB
 from tests.rigs.prometheus import free_address, prometheus, prometheus_3
@@ -32,6 +34,7 @@ FAULTS = {
     "GpuLinkDown": finding("link_down"),
     "GpuThermalSlowdown": finding("thermal_slowdown"),
     "GpuNeedsAction": finding("pcie_narrow"),
+    "GpuFaultWatched": finding("xgmi_uncorrectable", "watch"),
     "XgmiCorrectedErrorsRising": finding("xgmi_corrected_rising", "watch"),
     "GpuEccCorrectedRising": finding("ecc_corrected_rising", "watch"),
     "JitCacheHung": {'gpunode_jit_cache_problem{cache="c", problem="lock_stuck"}': 1},
@@ -52,12 +55,15 @@ FAULTS = {
 
 
 def promtool_test(folder, cases):
-    """Each case is constant series, and an expression with the value that it must have after an hour."""
+    """Each case is series, constant unless spelt out, and an expression with its value after an hour."""
     tests = [
         {
             "interval": "1m",
             "input_series": [
-                {"series": name.replace("{", '{job="gpunode", instance="n1", ', 1), "values": f"{value:f}+0x60"}
+                {
+                    "series": name.replace("{", '{job="gpunode", instance="n1", ', 1),
+                    "values": value if isinstance(value, str) else f"{value:f}+0x60",
+                }
                 for name, value in series.items()
             ],
             "promql_expr_test": [
@@ -71,12 +77,32 @@ def promtool_test(folder, cases):
     return run(prometheus_program("promtool"), "test", "rules", folder / "test.yml")
 
 
-def test_every_alert_fires(tmp_path):
+def test_every_fault_fires_its_own_alert_and_no_other(tmp_path):
     assert set(FAULTS) == set(ALERTS)
     cases = [
         (series, f'count(ALERTS{{alertname="{name}", alertstate="firing"}})', 1) for name, series in FAULTS.items()
     ]
+    cases += [
+        (series, 'count(ALERTS{alertname!="GpuExporterAbsent"}) or vector(0)', bool(series) + 0)
+        for series in FAULTS.values()
+    ]
     assert "SUCCESS" in promtool_test(tmp_path, cases)
+
+
+def test_owners_count_by_their_part_of_a_gpu_and_a_newcomer_is_not_idle(tmp_path):
+    series = {f'gpunode_gpu_memory_total_bytes{{gpu="{gpu}"}}': 80 for gpu in ("mig", "amd", "whole")}
+    series |= {f'gpunode_gpu_partition_memory_total_bytes{{gpu="amd", partition="{it}"}}': 80 for it in range(8)}
+    series['gpunode_gpu_partition_memory_total_bytes{gpu="mig", partition="0"}'] = 10
+    series['gpunode_gpu_utilization_ratio{gpu="whole", engine="compute"}'] = 0
+    held = [("ann", "mig", 0), ("bob", "amd", 1), ("bob", "amd", 2), ("cy", "whole", "")]
+    series |= {f'gpunode_gpu_owner_info{{user="{user}", gpu="{gpu}", partition="{it}"}}': 1 for user, gpu, it in held}
+    series['gpunode_gpu_owner_info{user="new", gpu="whole"}'] = "_x55 1+0x5"
+    wanted = {
+        f'sum(owner:gpunode_gpus:sum{{user="{user}"}})': it
+        for user, it in {"ann": 1 / 8, "bob": 2 / 8, "cy": 0.5}.items()
+    }
+    wanted |= {"count(owner_gpu:gpunode_gpu_idle:ratio)": 1, 'count(owner_gpu:gpunode_gpu_idle:ratio{user="cy"})': 1}
+    assert "SUCCESS" in promtool_test(tmp_path, [(series, *case) for case in wanted.items()])
 
 
 def test_no_alert_fires_on_healthy_paused_or_empty_nodes(tmp_path, h100, mi300x_sysfs, bare):
@@ -165,13 +191,33 @@ def test_an_xgmi_error_and_a_slow_plan_reach_a_webhook_once_and_resolve(make_nod
     address, delivered = alertmanager
     config = {"rule_files": [str(tmp_path / "alerts.yml")]}
     config["alerting"] = {"alertmanagers": [{"static_configs": [{"targets": [address]}]}]}
-    with prometheus(tmp_path / "prometheus", daemons, prometheus_3(), **config) as server:
+    with prometheus(tmp_path / "prometheus", daemons, prometheus_3(), **config):
         eventually(lambda: {"XgmiUncorrectableErrors", "CufftPlansSlow"} <= delivered.keys(), 60)
         summary = f"GPU {gpu} on {daemons[0].url.removeprefix('http://')} has uncorrectable XGMI errors"
         assert delivered["XgmiUncorrectableErrors"] == ("/pager", "firing", summary)
-        assert server.value('ALERTS{alertname="GpuNeedsAction"}') == 1
         mi300x.run("ack", gpu, mi300x.configure())
         nvidia.system["plan/hit"] = 1
         nvidia.write()
         eventually(lambda: all(state == "resolved" for _, state, _ in delivered.values()), 60)
     assert {name for name, (receiver, *_) in delivered.items() if receiver == "/pager"} == {"XgmiUncorrectableErrors"}
+
+
+def test_a_lost_gpu_silences_its_effects_and_not_another_gpus_fault(alertmanager):
+    address, delivered = alertmanager
+    firing = {"GpuMissing": "A", "GpuSeriousXid": "A", "GpuLinkDown": "B", "GpuEccUncorrectable": "C"}
+    alerts = [
+        {
+            "labels": {"alertname": name, "instance": "n1", "gpu": gpu, **ALERTS[name]["labels"]},
+            "annotations": {"summary": name},
+        }
+        for name, gpu in firing.items()
+    ]
+
+    def post():
+        with suppress(OSError):
+            headers = {"Content-Type": "application/json"}
+            return DIRECT.open(Request(f"http://{address}/api/v2/alerts", json.dumps(alerts).encode(), headers))
+
+    eventually(post)
+    eventually(lambda: len(delivered) >= 2)
+    assert set(delivered) == {"GpuMissing", "GpuEccUncorrectable"}

@@ -32,7 +32,10 @@ def test_the_committed_json_is_current():
 
 def test_every_metric_label_finding_and_check_that_is_used_is_declared():
     families = {family.name: set(family.labels) for family in ALL_FAMILIES}
-    recorded = {rule["record"]: set(re.findall(r"\w+", rule["expr"])) for rule in PROMETHEUS_RULES if "record" in rule}
+    recorded = {}
+    for rule in (rule for rule in PROMETHEUS_RULES if "record" in rule):
+        words = set(re.findall(r"[\w:]+", rule["expr"]))
+        recorded[rule["record"]] = words.union(*(recorded[word] for word in words & recorded.keys()))
     uses = [(target["expr"], target.get("legendFormat", "")) for panel in PANELS for target in panel["targets"]]
     uses += [(rule["expr"], str(rule.get("annotations"))) for rule in PROMETHEUS_RULES]
     assert all(panel["description"] for panel in PANELS)
@@ -70,7 +73,8 @@ def test_every_panel_has_data_on_a_node_of_one_vendor(request, vendor, tmp_path)
     def dead_panels():
         return [panel["title"] for panel in PANELS if not any(list(map(answers, panel["targets"])))]
 
-    with prometheus(tmp_path / "prometheus", [daemon], rule_files=[str(RULE_FILES[1])]) as server:
+    put(tmp_path / "recording.yml", RULE_FILES[1].read_text().replace("offset 30m", "offset 2s"))
+    with prometheus(tmp_path / "prometheus", [daemon], rule_files=[str(tmp_path / "recording.yml")]) as server:
         eventually(
             lambda: server.query(
                 "instance:gpunode_link_transmit_bytes:rate5m and on () owner_gpu:gpunode_gpu_idle:ratio"

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import grpc
 import pytest
 
+from exporter.collectors.dcgm import DcgmCollector
 from tests.rigs.amd.node import AmdNode
 from tests.rigs.exporter import doctor, eventually
 from tests.rigs.files import put
@@ -211,7 +212,7 @@ def test_a_kubelet_that_is_absent_huge_stalled_or_restarted_costs_only_its_owner
 
     def until_lost():
         page = daemon.scrape_until(lambda page: page.value("check_status", check="owners") == 1)
-        assert (page.find("gpu_owner_info"), page.value("gpus_usable")) == ([], 1)
+        assert (page.find("gpu_owner_info"), page.value("owner_source_up"), page.value("gpus_usable")) == ([], 0, 1)
 
     until_lost()
     for answer in (lambda: reply, lambda: time.sleep(4), lambda: reply):
@@ -223,7 +224,7 @@ def test_prolog_files_for_nvidia(h100):
     by_minor = {gpu["MinorNumber"]: address for address, gpu in h100.gpus.items()}
     h100.slice(by_minor[2], {0: (1, "1g.10gb", 9984, 0)})
     settings = {"prolog_dir": str(h100.folder / "jobs")}
-    assert "does not exist" in doctor(h100, owners=settings).check("owners")["message"]
+    assert "jobs: it does not exist" in doctor(h100, owners=settings).check("owners")["message"]
     for name, content in {"0": "11\n12", "2.1": "13", "3": "", "4": "14", "5": b"\xff", "99": "15"}.items():
         put(h100.folder / "jobs" / name, content)
     (h100.sysfs / "fs/cgroup/system.slice/slurmstepd.scope/job_11").mkdir(parents=True)
@@ -248,6 +249,52 @@ def test_prolog_files_for_amd(mi300x_sysfs):
         (node.addresses[3], "", "22", "ann"),
     }
     assert page.value("check_status", check="owners", target="prolog") == 1
+
+
+def test_a_job_stays_on_its_amd_partition_when_a_card_is_lost_and_is_never_guessed(make_node):
+    node = make_node(AmdNode, partitions=8)
+    for number in (3, 10):
+        put(node.folder / f"jobs/{number}", json.dumps({"SLURM_JOB_ID": number}))
+    settings = {"prolog_dir": str(node.folder / "jobs")}
+    page = node.read(owners=settings, sampling={"ignore_gpus": node.addresses[:1]})
+    assert (owners(page), page.value("check_status", check="owners")) == (set(), 3)
+    daemon = node.serve(owners=settings)
+    daemon.scrape_until(owners)
+    (node.sysfs / "bus/pci/devices" / node.addresses[0]).unlink()
+    page = daemon.scrape_until(lambda page: page.down())
+    assert owners(page, "slurm_job") == {(node.addresses[0], "3", "3"), (node.addresses[1], "2", "10")}
+
+
+def test_a_lost_mig_gpu_is_named_with_its_pod(h100):
+    gpu = h100.addresses[0]
+    h100.slice(gpu, {0: (3, "1g.10gb", 9984, 0)})
+    with kubelet(h100, lambda: pod("train", "nvidia.com/mig-1g.10gb", h100.slices[gpu][0]["UUID"])) as settings:
+        daemon = h100.serve(owners=settings)
+        daemon.scrape_until(owners)
+        h100.fault("error 15", gpu)
+        daemon.scrape_until(lambda page: page.findings())
+        assert "pod team/train" in h100.run("health", "--url", daemon.url).stdout
+
+
+def test_dcgm_gives_a_partitioned_card_only_to_a_job_with_all_of_it(make_node):
+    node = make_node(AmdNode, partitions=8)
+    for number in range(9):
+        put(node.folder / f"jobs/{number}", json.dumps({"SLURM_JOB_ID": 7}))
+    page = node.read(owners={"prolog_dir": str(node.folder / "jobs")}, compat={"dcgm": True})
+    assert [it.labels["hpc_job"] for it in page.samples if it.name == "DCGM_FI_DEV_POWER_USAGE"] == ["7", *[""] * 7]
+
+
+def test_the_dcgm_names_and_types_are_frozen():
+    gauges = """DEV_SM_CLOCK DEV_MEM_CLOCK DEV_GPU_TEMP DEV_MEMORY_TEMP DEV_POWER_USAGE DEV_GPU_UTIL DEV_MEM_COPY_UTIL
+        DEV_ENC_UTIL DEV_DEC_UTIL DEV_XID_ERRORS DEV_FB_FREE DEV_FB_USED DEV_FB_RESERVED DEV_FB_TOTAL
+        DEV_ROW_REMAP_FAILURE PROF_GR_ENGINE_ACTIVE PROF_SM_ACTIVE PROF_SM_OCCUPANCY PROF_PIPE_TENSOR_ACTIVE
+        PROF_DRAM_ACTIVE PROF_PCIE_TX_BYTES PROF_PCIE_RX_BYTES"""
+    counters = """DEV_TOTAL_ENERGY_CONSUMPTION DEV_PCIE_REPLAY_COUNTER DEV_CORRECTABLE_REMAPPED_ROWS
+        DEV_UNCORRECTABLE_REMAPPED_ROWS"""
+    frozen = {
+        f"DCGM_FI_{it}": kind for kind, names in (("gauge", gauges), ("counter", counters)) for it in names.split()
+    }
+    assert {family.name: family.type for family in DcgmCollector.families} == frozen
 
 
 def test_nvidias_official_dashboard_answers_on_both_vendors(h100, mi300x_sysfs, tmp_path):

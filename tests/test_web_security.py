@@ -1,5 +1,6 @@
 """TLS, passwords, and clients that misbehave."""
 
+import asyncio
 import base64
 import socket
 import ssl
@@ -13,6 +14,7 @@ import psutil
 import pytest
 import yaml
 
+from exporter.web.passwords import Passwords
 from tests.rigs.exporter import eventually
 from tests.rigs.files import put
 from tests.rigs.tools import require, run
@@ -77,6 +79,16 @@ def test_client_certificates_and_their_names(bare):
     answers = [status(daemon, trusting(bare, client)) for client in ("prometheus", "other", "stranger", None)]
     assert answers == [200, 403, None, None]
 
+    bare.environment["SSL_CERT_FILE"] = str(bare.folder / "server.crt")
+    put(bare.folder / "both.pem", b"".join((bare.folder / f"prometheus.{it}").read_bytes() for it in ("crt", "key")))
+
+    def health(*flags):
+        return bare.run("health", "--url", daemon.url, *flags)
+
+    assert health("--client-cert", bare.folder / "both.pem").returncode in (0, 1)
+    assert "it may need a --client-cert" in health().stdout
+    assert "a certificate and its key" in health("--client-cert", bare.folder / "prometheus.crt").stdout
+
 
 def test_passwords_and_a_flood_of_wrong_ones(bare):
     daemon = bare.serve(web_flag(bare, basic_auth_users={"ann": HASH}))
@@ -97,6 +109,19 @@ def test_passwords_and_a_flood_of_wrong_ones(bare):
     finally:
         stop.set()
     assert 200 not in refusals
+
+
+def test_guesses_from_other_addresses_do_not_keep_a_scraper_from_logging_in():
+    async def attempts():
+        passwords = Passwords()
+
+        def attempt(password, peer):
+            return passwords.are_right("Basic " + base64.b64encode(password).decode(), {"ann": HASH}, peer)
+
+        guesses = [attempt(b"ann:wrong", f"guesser {number % 4}") for number in range(40)]
+        return await asyncio.gather(*guesses, attempt(b"ann:right", "scraper"), return_exceptions=True)
+
+    assert asyncio.run(attempts())[-1] is True
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ groups:
     rules:
       - alert: GpuMissing
         expr: >-
-          gpunode_finding_start_timestamp_seconds{finding=~"gpu_missing|fell_off_bus|gpus_too_few"}
+          gpunode_finding_start_timestamp_seconds{action!="watch", finding=~"gpu_missing|fell_off_bus|gpus_too_few"}
         labels: {severity: critical, component: gpunode}
         annotations:
           summary: "{{ with $labels.gpu }}GPU {{ . }}{{ else }}A GPU{{ end }} on {{ $labels.instance }} is missing"
@@ -13,7 +13,7 @@ groups:
 
       - alert: GpuUnresponsive
         expr: >-
-          gpunode_finding_start_timestamp_seconds{finding="gpu_unresponsive"}
+          gpunode_finding_start_timestamp_seconds{action!="watch", finding="gpu_unresponsive"}
         labels: {severity: critical, component: gpunode}
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} does not answer"
@@ -21,7 +21,7 @@ groups:
 
       - alert: GpuSeriousXid
         expr: >-
-          gpunode_finding_start_timestamp_seconds{finding="xid_serious"}
+          gpunode_finding_start_timestamp_seconds{action!="watch", finding="xid_serious"}
         labels: {severity: critical, component: gpunode}
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} had an Xid that calls for {{ $labels.action }}"
@@ -29,7 +29,7 @@ groups:
 
       - alert: XgmiUncorrectableErrors
         expr: >-
-          gpunode_finding_start_timestamp_seconds{finding="xgmi_uncorrectable"}
+          gpunode_finding_start_timestamp_seconds{action!="watch", finding="xgmi_uncorrectable"}
         labels: {severity: critical, component: gpunode}
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has uncorrectable XGMI errors"
@@ -37,7 +37,7 @@ groups:
 
       - alert: GpuEccUncorrectable
         expr: >-
-          gpunode_finding_start_timestamp_seconds{finding=~"ecc_uncorrectable|repair_failed"}
+          gpunode_finding_start_timestamp_seconds{action!="watch", finding=~"ecc_uncorrectable|repair_failed"}
         labels: {severity: critical, component: gpunode}
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has uncorrectable memory errors"
@@ -45,7 +45,7 @@ groups:
 
       - alert: GpuLinkDown
         expr: >-
-          gpunode_finding_start_timestamp_seconds{finding="link_down"}
+          gpunode_finding_start_timestamp_seconds{action!="watch", finding="link_down"}
         for: 1m
         labels: {severity: critical, component: gpunode}
         annotations:
@@ -62,12 +62,23 @@ groups:
 
       - alert: GpuNeedsAction
         expr: >-
-          gpunode_finding_start_timestamp_seconds{action=~"drain|reset|reboot|replace", finding!~"thermal_slowdown|power_brake"}
+          gpunode_finding_start_timestamp_seconds{action!="watch", finding!~"thermal_slowdown|power_brake",
+          finding!~"gpu_missing|fell_off_bus|gpus_too_few|gpu_unresponsive|xid_serious|xgmi_uncorrectable|ecc_uncorrectable|repair_failed|link_down"}
         for: 2m
         labels: {severity: critical, component: gpunode}
         annotations:
           summary: "{{ with $labels.gpu }}GPU {{ . }} on {{ end }}{{ $labels.instance }} calls for {{ $labels.action }}: {{ $labels.finding }}"
           runbook: docs/runbook.md#gpuneedsaction
+
+      - alert: GpuFaultWatched
+        expr: >-
+          gpunode_finding_start_timestamp_seconds{action="watch",
+          finding=~"gpu_missing|fell_off_bus|gpus_too_few|gpu_unresponsive|xid_serious|xgmi_uncorrectable|ecc_uncorrectable|repair_failed|link_down"}
+        for: 2m
+        labels: {severity: warning, component: gpunode}
+        annotations:
+          summary: "{{ with $labels.gpu }}GPU {{ . }} on {{ end }}{{ $labels.instance }} has {{ $labels.finding }}, which is set to watch"
+          runbook: docs/runbook.md#gpufaultwatched
 
       - alert: XgmiCorrectedErrorsRising
         expr: >-

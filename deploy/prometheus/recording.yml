@@ -19,13 +19,23 @@ groups:
 
   - name: gpunode-owners
     rules:
-      # A shared GPU counts for each of its owners in equal parts.
+      # A partition counts as its part of the card's memory. AMD's partitions can each report all of it.
+      - record: partition:gpunode_gpu_share:ratio
+        expr: >-
+          gpunode_gpu_partition_memory_total_bytes / on (job, instance, gpu) group_left ()
+          (sum by (job, instance, gpu) (gpunode_gpu_partition_memory_total_bytes)
+            > on (job, instance, gpu) gpunode_gpu_memory_total_bytes
+            or on (job, instance, gpu) gpunode_gpu_memory_total_bytes)
+          or max by (job, instance, gpu) (gpunode_gpu_owner_info{partition=""})
+      - record: owner_partition:gpunode_gpu_owner_info:max
+        expr: max by (job, instance, gpu, partition, source, user, slurm_job, namespace, pod, unit) (gpunode_gpu_owner_info)
+      # What is shared counts for each of its owners in equal parts.
       - record: owner_gpu:gpunode_gpu_share:ratio
         expr: >-
-          max by (job, instance, gpu, source, user, slurm_job, namespace, pod, unit) (gpunode_gpu_owner_info)
-          / on (job, instance, gpu, source) group_left ()
-          count by (job, instance, gpu, source)
-            (max by (job, instance, gpu, source, user, slurm_job, namespace, pod, unit) (gpunode_gpu_owner_info))
+          sum without (partition) (owner_partition:gpunode_gpu_owner_info:max
+          / on (job, instance, gpu, partition, source) group_left ()
+            count by (job, instance, gpu, partition, source) (owner_partition:gpunode_gpu_owner_info:max)
+          * on (job, instance, gpu, partition) group_left () partition:gpunode_gpu_share:ratio)
       - record: owner:gpunode_gpus:sum
         expr: sum by (source, user, namespace) (owner_gpu:gpunode_gpu_share:ratio)
       - record: owner:gpunode_busy_gpus:sum
@@ -34,5 +44,5 @@ groups:
           * on (job, instance, gpu) group_left () gpunode_gpu_utilization_ratio{engine="compute"})
       - record: owner_gpu:gpunode_gpu_idle:ratio
         expr: >-
-          owner_gpu:gpunode_gpu_share:ratio
+          owner_gpu:gpunode_gpu_share:ratio and owner_gpu:gpunode_gpu_share:ratio offset 30m
           and on (job, instance, gpu) max_over_time(gpunode_gpu_utilization_ratio{engine="compute"}[30m]) < 0.02

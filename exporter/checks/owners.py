@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from exporter.checks.model import Opinion, check
 from exporter.config import Config
 from exporter.readings.owners import Owner
-from exporter.readings.snapshot import GpuStatus, Snapshot
+from exporter.readings.snapshot import Snapshot
 
 MAX_NAMED = 4
 FIXES = {
-    "kubelet": "Mount the kubelet's pod-resources folder, and run as root to open its socket.",
+    "kubelet": "Check owners.kubelet_socket. Only root can open it, and a container needs its folder mounted.",
     "prolog": "Check owners.prolog_dir, and that the epilog removes what the prolog writes.",
 }
+UNKNOWN_DEVICE_FIX = "It may be ignored or never have been read. Otherwise see docs/owners.md for the names understood."
 Place = tuple[str, str]  # a GPU's address, and a partition or nothing
 
 
@@ -45,7 +46,7 @@ def ownership(snapshot: Snapshot, config: Config) -> Ownership:
                 found.memory_bytes[holding] = (before or 0) + (process.memory_bytes or 0) if is_known else None
             elif process.pid in by_pid:
                 found.unmatched_processes[gpu.address] += 1
-    places = _places(snapshot.gpus, config) if snapshot.surveys.allocations else {}
+    places = _places(snapshot, config) if snapshot.surveys.allocations else {}
     for source, allocations in (snapshot.surveys.allocations or {}).items():
         for allocation in allocations.held:
             # Time-slicing adds "::3" to a device's name, and GKE "/vgpu3".
@@ -74,14 +75,14 @@ def _name(owner: Owner) -> str:
     )
 
 
-def _places(gpus: tuple[GpuStatus, ...], config: Config) -> dict[str, Place]:
+def _places(snapshot: Snapshot, config: Config) -> dict[str, Place]:
     """Every name that a device may go by, in lower case. A prolog's names start with its kind of file and `#`."""
     places: dict[str, Place] = {}
     render_nodes: dict[int, Place] = {}
     by_index = config.owners.prolog_numbering == "index"
-    for gpu in gpus:
+    for gpu in snapshot.gpus:
         who, whole = gpu.identity, (gpu.address, "")
-        parts = {part: (gpu.address, str(part.id)) for part in (gpu.reading.partitions if gpu.reading else ())}
+        parts = {part: (gpu.address, str(part.id)) for part in gpu.partitions or ()}
         places |= {
             uuid.lower(): place for uuid, place in ((who.uuid, whole), *((it.uuid, parts[it]) for it in parts)) if uuid
         }
@@ -95,11 +96,22 @@ def _places(gpus: tuple[GpuStatus, ...], config: Config) -> dict[str, Place]:
         places |= {gpu.address: whole, f"nvidia{who.minor}": whole, f"any#{number}": whole}
         for part, place in parts.items():
             places |= {f"nvidia{who.minor}/gi{part.id}": place, f"any#{number}.{part.id}": place}
-    in_order = sorted(render_nodes, key=lambda minor: (render_nodes[minor][0] if by_index else "", minor))
-    for number, minor in enumerate(in_order):
-        names = (f"renderd{minor}", *(f"{kind}#{name}" for kind in ("amd", "any") for name in (number, minor)))
-        places = dict.fromkeys(names, render_nodes[minor]) | places
+    for minor, place in render_nodes.items():
+        places |= dict.fromkeys((f"renderd{minor}", f"amd#{minor}", f"any#{minor}"), place)
+    if _knows_every_render_node(snapshot):
+        in_order = sorted(render_nodes, key=lambda minor: (render_nodes[minor][0] if by_index else "", minor))
+        for number, minor in enumerate(in_order):
+            places = dict.fromkeys((f"amd#{number}", f"any#{number}"), render_nodes[minor]) | places
     return places
+
+
+def _knows_every_render_node(snapshot: Snapshot) -> bool:
+    """Otherwise counting them would give a job to the wrong card."""
+    cards = {gpu.address: gpu for gpu in snapshot.gpus if gpu.vendor == "amd"}
+    driven = {address for address, device in (snapshot.bus or {}).items() if device.kernel_driver == "amdgpu"}
+    return driven <= cards.keys() and all(
+        gpu.partitions is not None and gpu.identity.minor is not None for gpu in cards.values()
+    )
 
 
 @check("owners")
@@ -113,11 +125,12 @@ def owners(snapshot: Snapshot, config: Config) -> Iterator[Opinion]:
         yield Opinion("unknown", message, "In a container, share the host's pid namespace.", "process", advisory=True)
     for source, allocations in (snapshot.surveys.allocations or {}).items():
         unknown = sorted(found.unknown_devices.get(source, ())) if not snapshot.paused_until_seconds else []
-        problems = [*allocations.problems, *(f"{device} names no GPU here" for device in unknown)]
-        if problems:
-            yield Opinion(
-                "warn", f"Some owners are not known: {'; '.join(problems[:MAX_NAMED])}", FIXES[source], source
-            )
+        if allocations.problems:
+            problems = "; ".join(allocations.problems[:MAX_NAMED])
+            yield Opinion("warn", f"Some owners are not known: {problems}", FIXES[source], source)
+        elif unknown:
+            message = f"These allocated devices cannot be matched to a GPU: {', '.join(unknown[:MAX_NAMED])}"
+            yield Opinion("unknown", message, UNKNOWN_DEVICE_FIX, source, advisory=True)
         else:
             yield Opinion("ok", f"{len(allocations.held)} allocations", target=source)
     if (left_out := len(found.memory_bytes) - config.owners.max_series) > 0:

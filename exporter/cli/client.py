@@ -1,6 +1,8 @@
 """Asks a running daemon. `http.client` is quick to import, and ignores the proxy variables."""
 
 import http.client
+import ssl
+from argparse import Namespace
 from base64 import b64encode
 from collections.abc import Mapping
 from typing import TypeVar
@@ -16,11 +18,13 @@ class NoAnswer(Exception):
     pass
 
 
-def fetch_health(url: str, result: type[T], timeout_seconds: float, headers: Mapping[str, str] = {}) -> T:
+def fetch_health(options: Namespace, result: type[T], timeout_seconds: float, headers: Mapping[str, str] = {}) -> T:
+    """Takes the flags --url and --client-cert."""
     try:
-        place = urlsplit(url if "://" in url else f"http://{url}")
+        place = urlsplit(options.url if "://" in options.url else f"http://{options.url}")
         connect = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[place.scheme]
-        connection = connect(place.hostname or "localhost", place.port, timeout=timeout_seconds)
+        tls = {"context": _tls_context(options.client_cert)} if place.scheme == "https" else {}
+        connection = connect(place.hostname or "localhost", place.port, timeout=timeout_seconds, **tls)
     except (ValueError, KeyError, http.client.HTTPException):
         raise NoAnswer("--url must be an address such as http://localhost:19835") from None
     credentials = b64encode(unquote(f"{place.username}:{place.password or ''}").encode()).decode()
@@ -34,9 +38,23 @@ def fetch_health(url: str, result: type[T], timeout_seconds: float, headers: Map
         if response.status != 200:
             raise NoAnswer(f"the daemon at {where} answered HTTP {response.status}")
         return json.decode(response.read(MAX_ANSWER_BYTES), type=result)
+    except (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError):
+        need = "a --client-cert that it trusts" if tls else "https:// in --url"
+        raise NoAnswer(f"the server at {where} closed the connection; it may need {need}") from None
     except (DecodeError, UnicodeError, http.client.HTTPException):
         raise NoAnswer(f"what answers at {where} is not gpunode-exporter") from None
     except OSError as error:
         raise NoAnswer(f"no answer from the daemon at {where}: {error.strerror or error}") from None
     finally:
         connection.close()
+
+
+def _tls_context(client_cert: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    try:
+        if client_cert:
+            context.load_cert_chain(client_cert, password="")
+    except OSError as error:
+        cause = "it must hold a certificate and its key" if isinstance(error, ssl.SSLError) else error.strerror
+        raise NoAnswer(f"cannot use --client-cert {client_cert}: {cause}") from None
+    return context

@@ -26,7 +26,7 @@ def run(options: Namespace) -> int:
         )
     config = read_settings(options)
     if options.url:
-        summary = _ask_daemon(options.url, config.doctor.deadline)
+        summary = _ask_daemon(options, config.doctor.deadline)
     else:
         snapshot = read_once(config, SURVEYS, simulated=options.demo, for_a_person=True, on_wait=_show_progress)
         _show_progress([])
@@ -38,9 +38,9 @@ def run(options: Namespace) -> int:
     return STATUS_CODES[summary.status]
 
 
-def _ask_daemon(url: str, seconds: float) -> Summary:
+def _ask_daemon(options: Namespace, seconds: float) -> Summary:
     try:
-        return fetch_health(url, Summary, seconds)
+        return fetch_health(options, Summary, seconds)
     except NoAnswer as error:
         return Summary("unknown", [Result("daemon", "", "unknown", str(error), "Check the address, and that it runs.")])
 

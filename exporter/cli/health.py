@@ -22,7 +22,7 @@ CALLERS: dict[str | None, tuple[tuple[str, ...], tuple[int, ...], int]] = {
 
 def run(options: Namespace) -> int:
     try:
-        document = fetch_health(options.url, dict[str, Any], TIMEOUT_SECONDS, PATIENCE)
+        document = fetch_health(options, dict[str, Any], TIMEOUT_SECONDS, PATIENCE)
         status, action, reason = _judge(document, acts_on_it=options.caller in ("slurm", "npd"))
     except (NoAnswer, LookupError, TypeError, ValueError) as error:
         reason = str(error) if isinstance(error, NoAnswer) else "what answers there is not gpunode-exporter"

@@ -90,6 +90,8 @@ def make_parser() -> Parser:
         )
     health = command("health", "the daemon's verdict in one line", _json_flag, mistake_code=UNKNOWN)
     health.add_argument("--url", default=f"http://127.0.0.1:{DEFAULT_PORT}", help="(default %(default)s)")
+    for asker in (doctor, health):
+        asker.add_argument("--client-cert", metavar="FILE", help="a certificate and its key, in PEM, for an https URL")
     health.add_argument("--for", dest="caller", choices=("slurm", "npd", "nagios"), help="use that caller's codes")
     pause = command("pause", "release the GPUs for maintenance", _control_flags)
     pause.add_argument(

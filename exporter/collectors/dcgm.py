@@ -6,9 +6,11 @@ from typing import NamedTuple
 from exporter.checks.report import Report
 from exporter.collectors.family import Family, Row, Subject
 from exporter.readings.gpu import Gpu, Partition
+from exporter.readings.owners import Owner
 from exporter.readings.snapshot import GpuStatus
 
 MIB = 1 << 20
+NOBODY = Owner("process")
 LABELS = (
     "gpu",
     "UUID",
@@ -111,9 +113,15 @@ FIELDS = (
 
 def _labels(report: Report, gpu: GpuStatus, part: Partition | None = None) -> tuple[str, ...]:
     who, host, place = gpu.identity, report.snapshot.hostname, (gpu.address, str(part.id) if part else "")
-    holders = [holding.owner for holding in report.owners.memory_bytes if holding[:2] == place]
-    pods = {(owner.namespace, owner.pod, owner.container) for owner in holders if owner.pod}
-    jobs = {owner.slurm_job for owner in holders if owner.slurm_job}
+    held = [holding for holding in report.owners.memory_bytes if holding.gpu == gpu.address]
+    # Totals are an owner's only if it has every piece to itself.
+    pieces = {place[1]} if part or not gpu.partitions else {str(it.id) for it in gpu.partitions}
+
+    def sole(name: Callable[[Owner], tuple[str, ...]]) -> tuple[str, ...]:
+        claims = {(it.partition, name(it.owner)) for it in held if it.partition in pieces and name(it.owner)[0]}
+        names = {claim for _, claim in claims}
+        return names.pop() if len(names) == 1 and len(claims) == len(pieces) else name(NOBODY)
+
     domain, _, rest = gpu.address.upper().partition(":")
     return (
         "" if who.index is None else str(who.index),
@@ -126,9 +134,8 @@ def _labels(report: Report, gpu: GpuStatus, part: Partition | None = None) -> tu
         who.driver_version,
         place[1],
         part.profile if part else "",
-        # A shared GPU's totals are not copied to each of its owners.
-        *(pods.pop() if len(pods) == 1 else ("", "", "")),
-        jobs.pop() if len(jobs) == 1 else "",
+        *sole(lambda owner: (owner.namespace, owner.pod, owner.container)),
+        *sole(lambda owner: (owner.slurm_job,)),
     )
 
 

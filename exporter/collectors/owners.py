@@ -42,6 +42,12 @@ class OwnerCollector(Subject):
             by=("gpu",),
         ),
         per_node(
+            "owner_source_up",
+            "1 if the kubelet, or the prolog's folder, could be read.",
+            lambda report: {name: it.answered for name, it in (report.snapshot.surveys.allocations or {}).items()},
+            by=("source",),
+        ),
+        per_node(
             "owners_left_out",
             "Owners beyond owners.max_series.",
             lambda report: max(len(_current(report)) - report.config.owners.max_series, 0),

@@ -27,3 +27,4 @@ class Allocation(Record, frozen=True):
 class Allocations(Record, frozen=True):
     held: tuple[Allocation, ...] = ()
     problems: tuple[str, ...] = ()
+    answered: bool = True

@@ -2,7 +2,7 @@
 
 from exporter.readings.base import Failure, Record, Vendor
 from exporter.readings.caches import Cache, HelperStatus, Probe
-from exporter.readings.gpu import Driver, Gpu, GpuProcess, Identity
+from exporter.readings.gpu import Driver, Gpu, GpuProcess, Identity, Partition
 from exporter.readings.health import Health
 from exporter.readings.owners import Allocations, Owner
 from exporter.readings.software import CudaStart, Environment, Host, Hub, Model, ModelStore
@@ -27,8 +27,9 @@ class GpuStatus(Record, frozen=True):
     source: str = ""
     reading: Gpu | None = None
     failure: Failure | None = None
-    # As last read.
+    # As last read. The partitions are None until they have been.
     processes: tuple[GpuProcess, ...] = ()
+    partitions: tuple[Partition, ...] | None = None
 
 
 class SourceStatus(Record, frozen=True):

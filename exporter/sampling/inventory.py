@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from exporter.config import Config
 from exporter.readings.base import Failure, Vendor
-from exporter.readings.gpu import Gpu, GpuProcess, Identity
+from exporter.readings.gpu import Gpu, GpuProcess, Identity, Partition
 from exporter.readings.health import RememberedGpu
-from exporter.readings.snapshot import BusDevice
+from exporter.readings.snapshot import BusDevice, GpuStatus
 from exporter.sampling.continuity import Continuity
 from exporter.sources.base import SourceError
 from exporter.sources.pci import PciBus
@@ -17,6 +17,7 @@ class KnownGpu:
     vendor: Vendor
     identity: Identity = field(default_factory=Identity)
     processes: tuple[GpuProcess, ...] = ()
+    partitions: tuple[Partition, ...] | None = None
     continuity: Continuity = field(default_factory=Continuity)
 
     def learn(self, gpu: Gpu) -> None:
@@ -24,6 +25,13 @@ class KnownGpu:
         self.processes = gpu.processes
         if "identity" not in gpu.gaps or not self.identity.uuid:
             self.identity = gpu.identity
+        if gpu.partitions or not (gpu.suspended or "partitions" in gpu.gaps):
+            self.partitions = gpu.partitions
+
+    def status(
+        self, address: str, source: str = "", reading: Gpu | None = None, failure: Failure | None = None
+    ) -> GpuStatus:
+        return GpuStatus(address, self.vendor, self.identity, source, reading, failure, self.processes, self.partitions)
 
 
 class Inventory:

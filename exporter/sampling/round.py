@@ -48,8 +48,7 @@ class Round:
 
     def snapshot(self) -> Snapshot:
         gpus = (
-            self._gpus.get(address)
-            or GpuStatus(address, known.vendor, known.identity, failure=None if self._paused_until else UNANSWERED)
+            self._gpus.get(address) or known.status(address, failure=None if self._paused_until else UNANSWERED)
             for address, known in sorted(self._inventory.gpus.items())
         )
         return Snapshot(
@@ -113,14 +112,10 @@ class Round:
         if outcome.value:
             known.learn(outcome.value)
             reading = known.continuity.follow(outcome.value, time.monotonic())
-            self._gpus[address] = GpuStatus(
-                address, known.vendor, known.identity, source, reading, processes=known.processes
-            )
+            self._gpus[address] = known.status(address, source, reading)
         elif outcome.failure:
             known.continuity.note_failure(outcome.failure)
-            self._gpus[address] = GpuStatus(
-                address, known.vendor, known.identity, failure=outcome.failure, processes=known.processes
-            )
+            self._gpus[address] = known.status(address, failure=outcome.failure)
 
     def _note(self, status: SourceStatus) -> None:
         self._sources[status.source, status.target] = status

@@ -1,13 +1,14 @@
 """Admits connections so that idle or hostile ones cannot use up memory, or keep a scraper out.
 
-A connection costs one descriptor until it sends something. Only so many are then served at once, since asyncio spends
-about 300 kB on each with TLS. The newest is admitted first, and the one that has been quiet longest makes room.
+A connection costs one descriptor until it sends something. Only so many are then served at once, since each takes
+buffers. The newest is admitted first, and the one that has been quiet longest makes room.
 """
 
 import asyncio
 import socket
 import ssl
 import time
+from asyncio import sslproto
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -17,6 +18,8 @@ MAX_SERVED = 24
 GRACE_SECONDS = 0.3
 HANDSHAKE_SECONDS = 10
 RETRY_SECONDS = 0.05
+# asyncio gives each TLS connection a buffer of 256 kB, and that of a broken handshake lasts until the collector runs.
+sslproto.SSLProtocol.max_size = 4096
 
 
 class Connections:

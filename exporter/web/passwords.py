@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-MAX_WAITING = 16
-MAX_WAITING_PER_PEER = 8
+MAX_WAITING = 8
+MAX_WAITING_PER_PEER = 4
 MAX_REMEMBERED = 256
 BCRYPT_BYTES = 72
 
@@ -45,7 +45,8 @@ class Passwords:
     async def _check(self, password: bytes, hashed: bytes, peer: str) -> bool:
         import bcrypt
 
-        if self._waiting.total() >= MAX_WAITING or self._waiting[peer] >= MAX_WAITING_PER_PEER:
+        # Every peer has room for one, so that others' guesses cannot keep a scraper from logging in.
+        if self._waiting[peer] >= (1 if self._waiting.total() >= MAX_WAITING else MAX_WAITING_PER_PEER):
             raise TooManyGuesses
         self._waiting[peer] += 1
         try:

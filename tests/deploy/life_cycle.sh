@@ -28,6 +28,8 @@ until_true page_has 'cufft_probe_outcome_info.*outcome="ok"'
 [ -e /var/cache/$unit/cuda/plan-96-96-96 ]
 [ "$(capabilities "$(main_pid)")" = 0000000400000000 ]
 [ "$(capabilities "$(pgrep -P "$(main_pid)" -f nvml)")" = 0000000000000000 ]
+touch /tmp/seen
+[ -e "/proc/$(main_pid)/root/tmp/seen" ]
 $unit pause
 $unit resume
 

@@ -29,7 +29,7 @@ def test_the_image_builds_and_serves_as_a_plain_user(debian_root, wheels, tmp_pa
     run(*command, "commit", "--quiet", "--rm", base, "localhost/base")
     arguments = [
         "--build-arg=BASE=localhost/base",
-        "--build-arg=PACKAGES=--no-index --find-links dist gpunode-exporter",
+        "--build-arg=PACKAGES=--no-index --find-links dist gpunode-exporter[kubelet]",
     ]
     run(
         *command,

@@ -63,7 +63,9 @@ class AllocationSurvey(Survey):
             outcome = await self.tools.errands.ask(
                 ALLOCATION_SOURCES[source], config, Call("allocations"), Allocations, seconds
             )
-            return outcome.value or Allocations(problems=(outcome.failure.detail if outcome.failure else "",))
+            return outcome.value or Allocations(
+                problems=(outcome.failure.detail if outcome.failure else "",), answered=False
+            )
 
         sources = ["kubelet"] * bool(config.owners.kubelet_socket) + ["prolog"] * bool(config.owners.prolog_dir)
         return Surveys(allocations=dict(zip(sources, await asyncio.gather(*map(ask, sources)), strict=True)))

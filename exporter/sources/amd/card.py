@@ -107,7 +107,7 @@ class Card:
             gaps=parts.gaps,
             suspended=False,
             memory=parts.one("memory", self._memory),
-            partitions=self._read_partitions(),
+            partitions=parts.one("partitions", self._read_partitions) or (),
             processes=self._read_processes(),
             utilization_ratio=parts.each("utilization", list(ACTIVITIES), utilization),
             temperature_celsius=temperatures,
@@ -141,6 +141,8 @@ class Card:
         mode = identity.partition_mode(self._device)
         if not self._partitions or self._partitions[0].profile != mode:
             self._partitions = identity.read_partitions(self._sysfs, self._address, mode)
+        if mode and not self._partitions:
+            raise SourceError("unsupported", "the KFD topology does not show them")
         return self._partitions
 
     def _read_processes(self) -> tuple[GpuProcess, ...]:

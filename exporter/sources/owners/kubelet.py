@@ -1,5 +1,6 @@
 """Allocations from the kubelet's pod-resources socket. Each call connects afresh, so a restart needs no handling."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +27,7 @@ MESSAGES: dict[str, list[tuple[str, int, str | None]]] = {
 
 class KubeletSource:
     def __init__(self, config: Config) -> None:
-        self._socket, self._seconds = config.owners.kubelet_socket, config.owners.timeout
+        self._socket, self._seconds = config.owners.kubelet_socket or "", config.owners.timeout
         self._sysfs = config.sampling.sysfs
 
     def allocations(self) -> Allocations:
@@ -48,6 +49,10 @@ class KubeletSource:
             reply = _reply_class()
         except ImportError:
             raise SourceError("no_library", "install the exporter with its kubelet extra") from None
+        # gRPC's own message buries these two causes.
+        if not os.access(self._socket, os.W_OK):
+            cause = "permission denied" if os.path.lexists(self._socket) else "it does not exist, or cannot be seen"
+            raise SourceError("error", f"{self._socket}: {cause}")
         options = {
             "max_receive_message_length": MAX_REPLY_BYTES,
             "enable_http_proxy": 0,

@@ -23,7 +23,10 @@ class PrologSource:
         self._cgroups, self._procfs = Path(config.sampling.sysfs, "fs/cgroup"), config.sampling.procfs
 
     def allocations(self) -> Allocations:
-        require_folder(self._folder)
+        try:
+            require_folder(self._folder)
+        except SourceError as error:
+            raise SourceError(error.failure.reason, f"{self._folder}: {error}") from None
         require_listable(self._folder)
         held, problems, living = [], [], self._living_jobs()
         for path in sorted(self._folder.glob("[!.]*"))[:MAX_FILES]:

@@ -47,6 +47,8 @@ TARGETS = {
         [b"\0sm_75 compute_90\0gfx90a:xnack-;gfx942\0"],
     ),
 }
+# Regular expressions and msgspec give the fuzzer no coverage to follow, so it is handed what tends to break them.
+WORDS = (b"9" * 10, b"9" * 20, b"9" * 60, b"-1", b"1e999", b"\xff" * 8, "²٣".encode(), rb"\ud800", b"null", b"[" * 60)
 
 
 def main(target, *options):
@@ -58,10 +60,17 @@ def main(target, *options):
             msgpack.encode(result)
             json.encode(result)
 
-    with tempfile.TemporaryDirectory() as corpus:
+    with tempfile.TemporaryDirectory() as corpus, tempfile.NamedTemporaryFile("w") as words:
         for number, seed in enumerate(seeds):
             Path(corpus, str(number)).write_bytes(seed)
-        atheris.Setup([sys.argv[0], "-max_total_time=20", "-timeout=2", "-seed=1", *options, corpus], try_one)
+        print(
+            *('"' + "".join(f"\\x{byte:02x}" for byte in word) + '"' for word in WORDS),
+            sep="\n",
+            file=words,
+            flush=True,
+        )
+        defaults = ["-max_total_time=60", "-timeout=2", "-seed=1", f"-dict={words.name}"]
+        atheris.Setup([sys.argv[0], *defaults, *options, corpus], try_one)
         atheris.Fuzz()
 
 

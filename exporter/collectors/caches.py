@@ -1,25 +1,16 @@
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from exporter.checks.cufft import is_sensitive
 from exporter.checks.report import Report
-from exporter.collectors.family import Family, Row, Subject, Values, per_node, rows_of
+from exporter.collectors.family import Family, Subject, Values, per_each, per_node
 from exporter.readings.caches import Cache, Probe
 
-
-def per_cache(name: str, help: str, read: Callable[[Cache], Values], by: tuple[str, ...] = ()) -> Family:
-    def rows(report: Report) -> Iterator[Row]:
-        for cache in report.snapshot.surveys.caches or ():
-            yield from rows_of((cache.name,), read(cache))
-
-    return Family(name, help, ("cache", *by), rows)
+per_cache = per_each(lambda report: [((it.name,), it) for it in report.snapshot.surveys.caches or ()], "cache")
+_per_probe = per_each(lambda report: [((it.gpu,), (it, report)) for it in report.snapshot.surveys.probes or ()], "gpu")
 
 
 def per_probe(name: str, help: str, read: Callable[[Probe, Report], Values], by: tuple[str, ...] = ()) -> Family:
-    def rows(report: Report) -> Iterator[Row]:
-        for probe in report.snapshot.surveys.probes or ():
-            yield from rows_of((probe.gpu,), read(probe, report))
-
-    return Family(name, help, ("gpu", *by), rows)
+    return _per_probe(name, help, lambda pair: read(*pair), by)
 
 
 def _unmeasured(cache: Cache) -> bool | None:

@@ -1,7 +1,7 @@
 """The text format, byte for byte as prometheus_client writes it, and several times faster.
 
-Most lines are the same from one scrape to the next, so each is kept with its value. Only the series of the last page
-are kept, so those that come and go leave nothing behind.
+Most families, and most lines of the rest, are the same from one scrape to the next, so each is kept with its values.
+Only the series of the last page are kept, so those that come and go leave nothing behind.
 """
 
 from collections.abc import Iterable
@@ -16,8 +16,15 @@ Lines = dict[tuple[str, ...], tuple[float, str, str]]  # by label values: the va
 class Encoder:
     def __init__(self) -> None:
         self._lines: dict[str, Lines] = {}
+        self._last: dict[str, tuple[list[Row], str]] = {}
 
     def encode(self, family: Family, rows: Iterable[Row]) -> str:
+        rows, last = list(rows), self._last.get(family.name)
+        if last is None or last[0] != rows:
+            last = self._last[family.name] = rows, self._encode_anew(family, rows)
+        return last[1]
+
+    def _encode_anew(self, family: Family, rows: list[Row]) -> str:
         name = family.name
         before = self._lines.get(name, {})
         # A repeated series would make Prometheus reject samples, and cannot survive a dict.

@@ -1,7 +1,7 @@
 """How a metric family is declared."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
@@ -12,7 +12,10 @@ from exporter.readings.gpu import Gpu, Link, Partition
 
 PREFIX = "gpunode_"
 Value = float | None
-Row = tuple[tuple[str, ...], Value]
+T = TypeVar("T")
+Thing_co = TypeVar("Thing_co", covariant=True)
+Labels = tuple[str, ...]
+Row = tuple[Labels, Value]
 # A single value, or values by a label, or by a tuple of labels.
 Values = Value | Mapping[Any, Value]
 
@@ -22,7 +25,7 @@ class Family(NamedTuple):
 
     short_name: str
     help: str
-    labels: tuple[str, ...]
+    labels: Labels
     rows: Callable[[Report], Iterable[Row]]
     prefix: str = PREFIX
     given_type: str = ""
@@ -34,6 +37,10 @@ class Family(NamedTuple):
     @property
     def type(self) -> str:
         return self.given_type or ("counter" if self.short_name.endswith("_total") else "gauge")
+
+
+class Declare(Protocol[Thing_co]):
+    def __call__(self, name: str, help: str, read: Callable[[Thing_co], Values], by: Labels = ()) -> Family: ...
 
 
 class Subject(Collector):
@@ -64,45 +71,40 @@ def to_metric(family: Family, rows: Iterable[Row]) -> Metric:
     return metric
 
 
-def per_node(name: str, help: str, read: Callable[[Report], Values], by: tuple[str, ...] = ()) -> Family:
-    return Family(name, help, by, lambda report: rows_of((), read(report)))
+def per_each(things: Callable[[Report], Iterable[tuple[Labels, T]]], *labels: str) -> Declare[T]:
+    """Makes a way to declare families about one kind of thing. `things` gives each with its values for `labels`."""
+
+    def declare(name: str, help: str, read: Callable[[T], Values], by: Labels = ()) -> Family:
+        def rows(report: Report) -> list[Row]:
+            found: list[tuple[Labels, Any]] = [(own, read(thing)) for own, thing in things(report)]
+            if len(by) == 1:
+                return [((*own, key), value) for own, values in found if values for key, value in values.items()]
+            if by:
+                return [(own + keys, value) for own, values in found if values for keys, value in values.items()]
+            return found
+
+        return Family(name, help, labels + by, rows)
+
+    return declare
 
 
-def per_gpu(name: str, help: str, read: Callable[[Gpu], Values], by: tuple[str, ...] = ()) -> Family:
-    def rows(report: Report) -> Iterator[Row]:
-        for address, gpu in _readings(report):
-            yield from rows_of((address,), read(gpu))
-
-    return Family(name, help, ("gpu", *by), rows)
+def _gpus(report: Report) -> list[tuple[Labels, Gpu]]:
+    return [((gpu.address,), gpu.reading) for gpu in report.snapshot.gpus if gpu.reading]
 
 
-def per_link(name: str, help: str, read: Callable[[Link], Values], by: tuple[str, ...] = ()) -> Family:
-    def rows(report: Report) -> Iterator[Row]:
-        for address, gpu in _readings(report):
-            for link in gpu.links:
-                yield from rows_of((address, link.protocol, str(link.port)), read(link))
-
-    return Family(name, help, ("gpu", "protocol", "port", *by), rows)
+def _links(report: Report) -> list[tuple[Labels, Link]]:
+    return [((address, it.protocol, str(it.port)), it) for (address,), gpu in _gpus(report) for it in gpu.links]
 
 
-def per_partition(name: str, help: str, read: Callable[[Partition], Values], by: tuple[str, ...] = ()) -> Family:
-    def rows(report: Report) -> Iterator[Row]:
-        for address, gpu in _readings(report):
-            for partition in gpu.partitions:
-                yield from rows_of((address, str(partition.id)), read(partition))
+def _partitions(report: Report) -> list[tuple[Labels, Partition]]:
+    return [((address, str(it.id)), it) for (address,), gpu in _gpus(report) for it in gpu.partitions]
 
-    return Family(name, help, ("gpu", "partition", *by), rows)
+
+per_node = per_each(lambda report: [((), report)])
+per_gpu = per_each(_gpus, "gpu")
+per_link = per_each(_links, "gpu", "protocol", "port")
+per_partition = per_each(_partitions, "gpu", "partition")
 
 
 def one_of(states: Iterable[str], current: str | None) -> dict[str, bool]:
     return {} if current is None else {state: state == current for state in states}
-
-
-def _readings(report: Report) -> Iterator[tuple[str, Gpu]]:
-    return ((gpu.address, gpu.reading) for gpu in report.snapshot.gpus if gpu.reading)
-
-
-def rows_of(labels: tuple[str, ...], values: Values) -> Iterable[Row]:
-    if isinstance(values, dict):
-        return ((labels + (key if isinstance(key, tuple) else (key,)), value) for key, value in values.items())
-    return ((labels, values),)  # type: ignore[return-value]

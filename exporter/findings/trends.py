@@ -1,7 +1,6 @@
 """How much a GPU's counters have grown lately."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
 
 from exporter.readings.gpu import Gpu
 
@@ -30,6 +29,8 @@ class Trend:
     def __init__(self) -> None:
         self._last: dict[Key, float] = {}
         self._recent: dict[Key, tuple[float, float]] = {}
+        self._raw: dict[Key, float] = {}
+        self._readings_alike = 0
         self._began = 0.0
         self._last_at: float | None = None
         self._buckets: deque[tuple[float, Counter[tuple[str, str]]]] = deque()
@@ -40,8 +41,11 @@ class Trend:
         if not is_continuous:
             self._recent.clear()
             self._began = now
-        counters = {}
-        for key, value in _counters(gpu):
+        counters, raw = {}, _counters(gpu)
+        self._readings_alike = self._readings_alike + 1 if is_continuous and raw == self._raw else 1
+        self._raw = raw
+        # Once three readings have been alike, another can change nothing.
+        for key, value in raw.items() if self._readings_alike <= 3 else ():
             # The middle one of three readings, so that a single spike or dip is no growth.
             older, old = self._recent.get(key, (value, value))
             self._recent[key] = old, value
@@ -72,6 +76,8 @@ class Trend:
 
     def largest(self, signal: str) -> tuple[str, float]:
         """The part for which the signal has grown most within the window, and by how much."""
+        if not self._buckets:
+            return "", 0
         totals: Counter[str] = Counter()
         for _, growth in self._buckets:
             totals.update({part: amount for (name, part), amount in growth.items() if name == signal})
@@ -85,16 +91,19 @@ def _slowdown(reason: str) -> str:
     return "thermal" if reason in THERMAL_REASONS else "brake"
 
 
-def _counters(gpu: Gpu) -> Iterator[tuple[Key, float]]:
+def _counters(gpu: Gpu) -> dict[Key, float]:
+    counters: dict[Key, float] = {
+        (LINK_SIGNALS[error], str(link.port), error): count
+        for link in gpu.links
+        for error, count in link.errors_total.items()
+        if error in LINK_SIGNALS
+    }
     for (block, severity), count in gpu.ecc_errors_total.items():
         if severity == "corrected":
-            yield ("xgmi_corrected" if block == "xgmi_wafl" else "ecc_corrected", block, ""), count
+            counters["xgmi_corrected" if block == "xgmi_wafl" else "ecc_corrected", block, ""] = count
     if "replay" in gpu.pcie_errors_total:
-        yield ("pcie_replays", "", ""), gpu.pcie_errors_total["replay"]
-    for link in gpu.links:
-        for error, count in link.errors_total.items():
-            if error in LINK_SIGNALS:
-                yield (LINK_SIGNALS[error], str(link.port), error), count
+        counters["pcie_replays", "", ""] = gpu.pcie_errors_total["replay"]
     for reason, seconds in gpu.throttle_seconds_total.items():
         if reason in THERMAL_REASONS or reason in BRAKE_REASONS:
-            yield (_slowdown(reason), reason, ""), seconds
+            counters[_slowdown(reason), reason, ""] = seconds
+    return counters

@@ -25,6 +25,7 @@ class Continuity:
 
     def __init__(self) -> None:
         self._last: dict[Hashable, float] = {}
+        self._passed: dict[Hashable, object] = {}  # fields whose last value went through as it was
         self._wrapped: dict[Hashable, int] = {}
         self._doubted: dict[Hashable, tuple[float, int]] = {}  # the value, and how many readings in a row agree
         self._was_unreachable = self._withheld = False
@@ -49,12 +50,18 @@ class Continuity:
         changes: dict[str, Any] = {}
         for name in COUNTER_FIELDS[type(record)]:
             value = getattr(record, name)
+            # Most counters are of errors, and stand still.
+            if value is None or value == self._passed.get((name, prefix)):
+                continue
             if isinstance(value, dict):
-                checked = {key: self._counter((name, prefix, key), count) for key, count in value.items()}
-                changes[name] = {key: count for key, count in checked.items() if count is not None}
-            elif value is not None:
-                changes[name] = self._counter((name, prefix, None), value)
-        return replace(record, **changes)
+                counts = ((key, self._counter((name, prefix, key), count)) for key, count in value.items())
+                checked: object = {key: count for key, count in counts if count is not None}
+            else:
+                checked = self._counter((name, prefix, None), value)
+            self._passed[name, prefix] = value if checked == value else None
+            if checked != value:
+                changes[name] = checked
+        return replace(record, **changes) if changes else record
 
     def _counter(self, key: tuple[str, object, object], raw: float) -> float | None:
         """Prometheus takes any fall for a reset, and then counts the whole of the next value as new."""

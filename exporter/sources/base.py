@@ -56,21 +56,28 @@ class Parts:
         try:
             return read()
         except SourceError as error:
-            if error.failure.reason in WHOLE_GPU_REASONS:
-                raise
-            if name not in self.gaps or self.gaps[name].reason == "unsupported":
-                self.gaps[name] = error.failure
+            self._note(name, error)
             return None
 
     def each(self, name: str, keys: Mapping[K, Any] | Iterable[K], read: Callable[[Any], T]) -> dict[K, T]:
         """Reads a value for each key. `read` gets what the key maps to, or else the key itself."""
-        arguments = keys if isinstance(keys, Mapping) else {key: key for key in keys}
-        values = {key: self.one(name, lambda: read(argument)) for key, argument in arguments.items()}  # noqa: B023
-        known = {key: value for key, value in values.items() if value is not None}
+        known = {}
+        for key, argument in keys.items() if isinstance(keys, Mapping) else ((key, key) for key in keys):
+            try:
+                if (value := read(argument)) is not None:
+                    known[key] = value
+            except SourceError as error:
+                self._note(name, error)
         # Having only some of the sensors or engines is ordinary, and not worth a series on every page.
         if known and name in self.gaps and self.gaps[name].reason == "unsupported":
             del self.gaps[name]
         return known
+
+    def _note(self, name: str, error: SourceError) -> None:
+        if error.failure.reason in WHOLE_GPU_REASONS:
+            raise error
+        if name not in self.gaps or self.gaps[name].reason == "unsupported":
+            self.gaps[name] = error.failure
 
 
 def first_supported(*reads: Callable[[], T]) -> T:

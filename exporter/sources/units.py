@@ -63,7 +63,7 @@ def memory(total: int, free: int, used: int | None, reserved: int | None = None)
 
 def text(value: str) -> str:
     """Printable and bounded, for a label."""
-    return "".join(character for character in value[:128] if character.isprintable()).strip()
+    return "".join(filter(str.isprintable, value[:128])).strip()
 
 
 def printable(value: str) -> str:

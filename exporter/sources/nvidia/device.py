@@ -49,7 +49,7 @@ class Device:
         self._xids = XidListener(handle)
         self._links = NvLinks(handle)
         self._throttle_fields = throttle.time_fields(driver_version)
-        self._field_ids = (
+        field_ids = (
             MEMORY_TEMPERATURE_FIELD,
             LINK_COUNT_FIELD,
             LINK_SPEED_FIELD,
@@ -58,11 +58,12 @@ class Device:
             *self._throttle_fields.values(),
             *reliability.FIELDS,
         )
+        self._requests = tuple((field, 0) for field in field_ids)
 
     def read(self) -> Gpu:
         parts, ask, constant = Parts(), self._ask, self._constant
         identity = self._identity(parts)
-        fields = Fields(self._handle, ((field, 0) for field in self._field_ids))
+        fields = Fields(self._handle, self._requests)
         activity = self._gpm.read(parts) if self._gpm else Activity()
         mig_enabled = mig.is_enabled(parts, self._handle)
         remapping = reliability.read_remapping(parts, self._handle)

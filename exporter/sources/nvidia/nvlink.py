@@ -1,6 +1,7 @@
 """NVLink state, traffic and errors, in one batch of fields for each GPU."""
 
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 from exporter.readings.gpu import Link
@@ -44,7 +45,7 @@ class NvLinks:
         generation = BLACKWELL if compute_capability >= (10, 0) else UP_TO_HOPPER
         traffic_ids = [field for field, _ in generation.receive + generation.transmit]
         field_ids = [STATE_FIELD, OWN_SPEED_FIELD, *traffic_ids, *generation.errors.values()]
-        fields = Fields(self._handle, ((field, port) for port in ports for field in field_ids))
+        fields = Fields(self._handle, tuple(product(field_ids, ports)))
 
         def up(port: int) -> bool:
             state = first_supported(

@@ -1,12 +1,13 @@
 """The one door to NVML: every call's error becomes a SourceError here."""
 
+import ctypes
 import struct
-from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import pynvml
 
-from exporter.readings.base import Reason
+from exporter.readings.base import Failure, Reason
 from exporter.sources.base import SourceError
 
 STATUS_REASONS: dict[int, Reason] = {
@@ -28,9 +29,11 @@ STATUS_REASONS: dict[int, Reason] = {
 }
 INVALID_ARGUMENT = 2
 
-# nvmlFieldValue_t from its value type on. Decoding it here is several times faster than through the binding's structs.
+# nvmlFieldValue_t: the id and scope that are asked for, and the type, status and value that come back.
+FIELD_REQUEST = struct.Struct("=II32x")
 FIELD_ENTRY = struct.Struct("=24xII8s")
 FIELD_VALUE_TYPES = dict(enumerate(map(struct.Struct, ("d", "I", "L", "Q", "q", "i", "H"))))
+Requests = tuple[tuple[int, int], ...]
 
 
 def status_error(status: int, name: str) -> SourceError:
@@ -47,24 +50,36 @@ def call(name: str, *arguments: object) -> Any:
         raise SourceError("garbage", f"{name} gave text that is not UTF-8") from None
 
 
-class Fields:
-    """A batch of field values, fetched in one call. Each entry succeeds or fails by itself."""
+@lru_cache(maxsize=16)
+def _packed(requests: Requests) -> bytes:
+    return b"".join(FIELD_REQUEST.pack(*request) for request in requests)
 
-    def __init__(self, handle: object, requests: Iterable[tuple[int, int]]) -> None:
-        wanted = list(requests)
+
+def nvmlDeviceGetFieldValues(handle: object, requests: Requests) -> bytes:
+    """The binding's function of this name fills in its structs one by one, which takes a fifth of a reading."""
+    values = ctypes.create_string_buffer(packed := _packed(requests), len(packed))
+    function = call("_nvmlGetFunctionPointer", "nvmlDeviceGetFieldValues")
+    if status := function(handle, len(requests), values):
+        raise status_error(status, "nvmlDeviceGetFieldValues")
+    return values.raw
+
+
+class Fields:
+    """A batch of field values, each asked for by its id and scope, in one call. Each succeeds or fails by itself."""
+
+    def __init__(self, handle: object, requests: Requests) -> None:
         self._entries: dict[tuple[int, int], tuple[int, int, bytes]] = {}
-        self._error = SourceError("unsupported")
+        self._failure = Failure("unsupported")
         try:
-            if wanted:
-                values = bytes(call("nvmlDeviceGetFieldValues", handle, wanted))
-                self._entries = dict(zip(wanted, FIELD_ENTRY.iter_unpack(values), strict=True))
+            values = nvmlDeviceGetFieldValues(handle, requests)
+            self._entries = dict(zip(requests, FIELD_ENTRY.iter_unpack(values), strict=True))
         except SourceError as error:
-            self._error = error
+            self._failure = error.failure
 
     def get(self, field: int, scope: int = 0) -> float:
-        if (field, scope) not in self._entries:
-            raise SourceError(self._error.failure.reason, self._error.failure.detail)
-        value_type, status, raw = self._entries[field, scope]
+        if (entry := self._entries.get((field, scope))) is None:
+            raise SourceError(self._failure.reason, self._failure.detail)
+        value_type, status, raw = entry
         if status == INVALID_ARGUMENT:
             # This is how a driver answers for a field that is newer than it is.
             raise SourceError("unsupported")

@@ -253,7 +253,7 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t opaque, nvmlEventData_t *out, un
     ENTER(number_of(set->device));
     *out = (nvmlEventData_t){.device = set->device, .eventType = nvmlEventTypeXidCriticalError};
     if (!scenario_numbers(&out->eventData, 1, "%d/xid/%llu", number_of(set->device), set->next)) return set->next++, 0;
-    usleep(milliseconds * 1000);
+    if (milliseconds) usleep(milliseconds * 1000);
     return NVML_ERROR_TIMEOUT;
 }
 

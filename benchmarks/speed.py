@@ -13,10 +13,9 @@ import psutil
 import yaml
 
 from tests.rigs.amd.node import AmdNode
-from tests.rigs.exporter import COMMAND
 from tests.rigs.nvidia.node import NvidiaNode
 from tests.rigs.prometheus import free_address
-from tests.rigs.tools import pypi_package
+from tests.rigs.tools import ROOT, pypi_package
 
 # Its own entry point first connects a UDP socket to a private address, to guess the host's.
 PEER = "import sys; from nvitop_exporter import cli; cli.get_ip_address = lambda: '127.0.0.1'; sys.exit(cli.main())"
@@ -25,7 +24,9 @@ body = gzip.compress(open(sys.argv[1], "rb").read(), 1)
 async def page(request): return web.Response(body=body, headers={"Content-Encoding": "gzip"})
 app = web.Application(); app.router.add_get("/metrics", page)
 web.run_app(app, host="127.0.0.1", port=int(sys.argv[2]), print=None, access_log=None)"""
-MINUTES = float(sys.argv[1]) if len(sys.argv) > 1 else 2
+# Both run with only the exporter's own requirements installed, as the development tools would slow their imports.
+PYTHON, COMMAND = ROOT / ".venv/bin/python", ROOT / ".venv/bin/gpunode-exporter"
+MINUTES = float(sys.argv[1]) if len(sys.argv) > 1 else 6
 
 
 class Server:
@@ -35,19 +36,21 @@ class Server:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self.process = stack.enter_context(psutil.Popen(make_command(self.port), env=environment, **quiet))
         stack.callback(self.process.terminate)
-        self.page = b""
-        while not is_full(self.page):
+        page = b""
+        while not is_full(page):
             assert time.perf_counter() - started < 60, "it did not start"
             time.sleep(0.01)
             with suppress(OSError):
                 self.client = http.client.HTTPConnection("127.0.0.1", self.port)
-                self.client.request("GET", "/metrics")
-                self.page = self.client.getresponse().read()
+                page = self.fetch()
         self.start_seconds = time.perf_counter() - started
 
-    @property
+    def fetch(self):
+        self.client.request("GET", "/metrics")
+        return self.client.getresponse().read()
+
     def series(self):
-        return sum(not line.startswith(b"#") for line in self.page.splitlines())
+        return sum(not line.startswith(b"#") for line in self.fetch().splitlines())
 
     def scrape_ms(self):
         started = time.perf_counter()
@@ -72,7 +75,7 @@ def ours(stack, node, **config):
     """Default settings, apart from where the rig is."""
     base = node.base_config()
     config = {"health": base["health"], "amd": base.get("amd", {}) | config.pop("amd", {}), **config}
-    config["sampling"] = {key: base["sampling"][key] for key in ("sysfs", "procfs")} | config.get("sampling", {})
+    config["sampling"] = {"sysfs": base["sampling"]["sysfs"]} | config.get("sampling", {})
     node.config_file.write_text(yaml.safe_dump(config))
     command = [*node.wrapper, COMMAND, f"--config.file={node.config_file}"]
     full = f"gpunode_gpus_usable {len(node.addresses)}".encode()
@@ -89,22 +92,25 @@ def reading_p50(node, scrapes=40, **config):
     with ExitStack() as stack:
         server = ours(stack, node, sampling={"share_window": 0}, **config)
         time.sleep(1)
-        return server.p50(scrapes, pause=0.12), server.series
+        return server.p50(scrapes, pause=0.12), server.series()
 
 
 def side_by_side(folder):
     node = NvidiaNode(folder)
     peer_path = ":".join(str(pypi_package(f"{name}==1.7.2")) for name in ("nvitop", "nvitop-exporter"))
     with ExitStack() as stack:
+        for address in node.addresses:
+            job = stack.enter_context(subprocess.Popen(["sleep", "86400"]))
+            stack.callback(job.kill)
+            node.set(address, {"ComputeRunningProcesses": (job.pid, 1 << 30)})
+        ours(stack, node).process.terminate()  # so that both start with their bytecode written
         exporter = ours(stack, node)
         peer = Server(
             stack,
-            lambda port: [sys.executable, "-c", PEER, "-B", "127.0.0.1", "-H", "bench", "-p", port],
+            lambda port: [PYTHON, "-c", PEER, "-B", "127.0.0.1", "-H", "bench", "-p", port],
             node.environment | {"PYTHONPATH": peer_path},
             lambda page: page.count(b"\ngpu_power_usage") >= 8,
         )
-        (folder / "page").write_bytes(exporter.page)
-        floor = Server(stack, lambda port: [sys.executable, "-c", FLOOR, folder / "page", port], {}, bool)
         both = exporter, peer
         time.sleep(2)
         before, scrapes = [server.cpu_seconds() for server in both], []
@@ -117,12 +123,12 @@ def side_by_side(folder):
         )
         yield "PSS, MiB", *(server.pss_mib() for server in both)
         yield "Start to a full page, s", *(server.start_seconds for server in both)
-        yield "Series", *(server.series for server in both)
-        yield "Scrape every 15 s, p50 ms", *map(statistics.median, zip(*scrapes, strict=True))
+        yield "Series", *(server.series() for server in both)
+        yield "Scrape that reads the GPUs, every 15 s, p50 ms", *map(statistics.median, zip(*scrapes, strict=True))
         yield "Repeat scrape, p50 ms", exporter.p50(), peer.p50()
+        (folder / "page").write_bytes(exporter.fetch())
+        floor = Server(stack, lambda port: [PYTHON, "-c", FLOOR, folder / "page", port], {}, bool)
         yield "A fixed page of our size, p50 ms", floor.p50()
-        peer_spaced = peer.p50(40, pause=0.12)
-    yield "Scrape that reads, p50 ms", reading_p50(node)[0], peer_spaced
 
 
 def scaling(folder):
@@ -130,7 +136,8 @@ def scaling(folder):
         node = NvidiaNode(folder / f"slow{count}", count=count)
         node.fault("delay 2", *node.addresses)
         yield f"{count} GPUs with 2 ms on every call, p50 ms", reading_p50(node, 15)[0]
-    yield "80 GPUs, p50 ms", reading_p50(NvidiaNode(folder / "80", count=80), 15)[0]
+    for count in (8, 80):
+        yield f"{count} GPUs, p50 ms", reading_p50(NvidiaNode(folder / str(count), count=count))[0]
     for partitions in (1, 8):
         node = AmdNode(folder / f"amd{partitions}", library=True, partitions=partitions)
         for backend in ("amdsmi", "sysfs"):

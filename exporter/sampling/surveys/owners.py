@@ -16,6 +16,8 @@ ALLOCATION_SOURCES = {
 }
 LOOK_SECONDS = 2.0
 MAX_PIDS = 4096
+# A process that cannot be seen, as from a container, seldom comes into view.
+UNSEEN_INTERVALS = 10
 
 
 class ProcessOwnerSurvey(Survey):
@@ -24,7 +26,7 @@ class ProcessOwnerSurvey(Survey):
     name = "process_owners"
     _owners: dict[int, Owner]
     _asked: frozenset[int] = frozenset()
-    _asked_at = 0.0
+    _retry_at = 0.0
 
     def settings(self, config: Config) -> object:
         return config.owners
@@ -37,13 +39,13 @@ class ProcessOwnerSurvey(Survey):
         pids = frozenset(sorted({process.pid for gpu in snapshot.gpus for process in gpu.processes})[:MAX_PIDS])
         self._owners = {pid: self._owners[pid] for pid in pids & self._asked if pid in self._owners}
         unknown = pids - self._owners.keys()
-        if pids - self._asked or (unknown and time.monotonic() - self._asked_at > config.owners.interval):
+        if pids - self._asked or (unknown and time.monotonic() > self._retry_at):
             call = Call("owners", " ".join(map(str, sorted(unknown))))
             outcome = await self.tools.errands.ask(
                 CGROUP_SOURCE, config, call, dict[int, Owner], config.owners.timeout, one_of_many=True
             )
             self._owners |= outcome.value or {}
-            self._asked_at = time.monotonic()
+            self._retry_at = time.monotonic() + config.owners.interval * (1 if outcome.failure else UNSEEN_INTERVALS)
         self._asked = pids
         return Surveys(process_owners={pid: self._owners.get(pid) for pid in pids})
 

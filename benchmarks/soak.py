@@ -1,43 +1,40 @@
-"""soak.py [READINGS] [SEED]: random faults on the NVIDIA rig, with every page checked against the rig's truth."""
+"""Causes faults at random on a rig, and checks every page against the rig's truth."""
 
+import argparse
 import http.client
 import random
 import re
 import socket
-import sys
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
-from tests.rigs.nvidia.node import NvidiaNode
+from benchmarks.soak_rigs import RIGS
 
 DEADLINE = 1.0
-# Energy grows by a joule each millisecond, so its value says when it was read.
-ENERGY = "1000+1000000"
 SERIES = re.compile(r'(?m)^gpunode_(gpu_up|gpu_power_watts|gpu_energy_joules_total)\{gpu="([^"]+)"\} (\S+)')
 FINDING = re.compile(
     r'(?m)^gpunode_finding_start_timestamp_seconds\{action="(?!watch)\w+",finding="(\w+)",gpu="([^"]*)"'
 )
 USAGE = re.compile(r"(?m)^gpunode_(process_open_fds|process_threads|processes|process_resident_memory_bytes) (\S+)")
-FAULTS = {"hang": "hang", "crash": "crash", "lost": "error 15"}
+FAULTS = ("hang", "crash", "lost")
 JUNK = (b"", b"GET /metrics HTTP/1.1\r\nHo", b"\x16\x03\xff junk", b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")
 
 
 class Soak:
-    def __init__(self, folder, seed):
+    def __init__(self, rig, seed):
         self.chance, self.readings, self.happened = random.Random(seed), 0, Counter()
-        self.node = NvidiaNode(folder, count=3)
-        for number, gpu in enumerate(self.node.gpus.values(), 1):
-            gpu |= {"TotalEnergyConsumption": ENERGY, "PowerUsage": number * 100_000}
-        self.node.write()
+        self.rig, self.node = rig, rig.node
         self.settings = {"deadline": DEADLINE, "terminate_after": 1, "kill_after": 1, "startup_deadline": 10}
         self.daemon = self.node.serve(sampling=self.settings)
         self.address = ("127.0.0.1", int(self.daemon.url.rpartition(":")[2]))
         self.client = http.client.HTTPConnection(*self.address, timeout=DEADLINE + 4)
+        self.disturbed_at = time.time()
 
     def scrape(self, bad=()):
         """Checks one page. Only the GPUs in `bad` may be down, or be drained."""
+        self.rig.advance()
         asked_at = time.time()
         self.client.request("GET", "/metrics")
         response = self.client.getresponse()
@@ -45,38 +42,35 @@ class Soak:
         assert response.status == 200
         self.readings += 1
         values = {(name, gpu): float(value) for name, gpu, value in SERIES.findall(text)}
-        for number, gpu in enumerate(self.node.addresses, 1):
-            if not values.get(("gpu_up", gpu)):
+        joules = {gpu: values["gpu_energy_joules_total", gpu] for gpu in self.rig.watts if values.get(("gpu_up", gpu))}
+        # Just after a disturbance, a scrape may join a reading that a bad client or the daemon itself has begun.
+        oldest = asked_at - DEADLINE * (asked_at < self.disturbed_at + DEADLINE)
+        for gpu, watts in self.rig.watts.items():
+            if gpu not in joules:
                 assert gpu in bad, f"{gpu} is healthy, and was down in reading {self.readings}"
                 assert ("gpu_power_watts", gpu) not in values
                 continue
-            assert values["gpu_power_watts", gpu] == number * 100
-            read_at = self.node.system["epoch"] + (values["gpu_energy_joules_total", gpu] - 1) / 1000
-            # A scrape may join a reading that a bad client has just begun.
-            assert asked_at - DEADLINE <= read_at <= answered_at + 0.001, f"stale in reading {self.readings}"
+            assert values["gpu_power_watts", gpu] == watts
+            since, until = self.rig.when_true(joules[gpu])
+            assert max(since, oldest) <= min(until, answered_at), f"stale in reading {self.readings}"
+        self.rig.check_more(text, joules)
         assert {gpu for _, gpu in FINDING.findall(text)} <= set(bad), f"a false drain in reading {self.readings}"
         return text
 
     def settle(self, bad):
-        """Until every GPU is back, on one worker, with no finding."""
+        """Until every GPU is back, on the usual workers, with no finding."""
         deadline = time.monotonic() + 30
-        while (
-            "gpunode_gpus_usable 3" not in (text := self.scrape(bad))
-            or "gpunode_processes 2" not in text
-            or FINDING.search(text)
-        ):
+        while FINDING.search(text := self.scrape(bad)) or not self.rig.is_at_rest(text):
             assert time.monotonic() < deadline, "it did not recover"
 
     def disturb(self):
         what, gpu = self.chance.choice([*FAULTS, "reload", "pause", "clients"]), self.chance.choice(self.node.addresses)
         self.happened[what] += 1
         if what in FAULTS:
-            self.node.fault(FAULTS[what], gpu)
-            # A crash takes the others' worker with it, and their new ones may not start within this short deadline.
-            bad = self.node.addresses if what == "crash" else [gpu]
-            for _ in range(self.chance.randint(2, 40)):
-                assert f'gpunode_gpu_up{{gpu="{gpu}"}} 0' in self.scrape(bad)
-            self.node.heal()
+            with self.rig.fault(what, gpu) as (down, bad):
+                for _ in range(self.chance.randint(2, 40)):
+                    text = self.scrape(bad)
+                    assert all(f'gpunode_gpu_up{{gpu="{it}"}} 0' in text for it in down)
             self.settle(bad)
         elif what == "reload":
             self.node.configure(
@@ -91,15 +85,17 @@ class Soak:
             clients = [socket.create_connection(self.address) for _ in range(15)]
             for client in clients:
                 client.sendall(self.chance.choice(JUNK))
+            self.disturbed_at = time.time()
             self.scrape()
             for client in clients:
                 client.close()
+        self.disturbed_at = time.time()
 
     def usage(self):
         time.sleep(0.3)
         return {name: float(value) for name, value in USAGE.findall(self.scrape())}
 
-    def run(self, readings, between=400):
+    def run(self, readings, between):
         """The usage after the first tenth, and at the end."""
         early = None
         while self.readings < readings:
@@ -113,8 +109,8 @@ class Soak:
         return early, late
 
 
-def soak(folder, readings, seed, between=400):
-    trial = Soak(folder, seed)
+def soak(vendor, folder, readings, seed, between):
+    trial = Soak(RIGS[vendor](folder), seed)
     try:
         return trial.run(readings, between), trial.readings, dict(trial.happened)
     finally:
@@ -122,8 +118,13 @@ def soak(folder, readings, seed, between=400):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="benchmarks/run soak", description=__doc__)
+    parser.add_argument("vendor", choices=RIGS)
+    parser.add_argument("--readings", type=int, default=100_000)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        print(
-            *soak(Path(scratch), *map(int, [*sys.argv[1:], *["100000", "1"][len(sys.argv) - 1 :]]), between=1200),
-            sep="\n",
-        )
+        (early, late), readings, happened = soak(options.vendor, Path(scratch), options.readings, options.seed, 1200)
+    print(f"{readings} readings were right, through {happened}")
+    for name in early:
+        print(f"{name}: {early[name]:.0f} after the first tenth, and {late[name]:.0f} at the end")

@@ -1,7 +1,10 @@
+import pytest
+
 from benchmarks.soak import soak
 
 
-def test_a_short_soak(tmp_path):
-    _, readings, happened = soak(tmp_path, 600, seed=1, between=40)
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+def test_a_short_soak(tmp_path, vendor):
+    _, readings, happened = soak(vendor, tmp_path, 600, seed=1, between=40)
     assert readings >= 600
     assert len(happened) >= 5

@@ -1,5 +1,6 @@
 """The dashboards' JSON against Grafana's own types."""
 
+import json
 import re
 import subprocess
 
@@ -30,6 +31,11 @@ def test_dashboards_match_grafanas_schema(tmp_path):
     done = subprocess.run(
         [tools / "node_modules/.bin/tsc", *options, "all.ts"], cwd=tmp_path, capture_output=True, text=True
     )
-    # JSON spells an enum's member as its string, which TypeScript does not accept for the enum.
-    enum_as_string = re.compile(r"""Type '"[\w-]+"' is not assignable to type '(\w+Mode|\w+Type[.\w]*)'""")
-    assert [line for line in done.stdout.splitlines() if "error" in line and not enum_as_string.search(line)] == []
+    enums = json.loads(run("node", "-p", f"JSON.stringify(require('{tools}/node_modules/@grafana/schema'))"))
+
+    def is_a_member(error):
+        """JSON spells an enum's member as its string, which TypeScript does not accept for the enum."""
+        found = re.search(r"""Type '"(.+)"' is not assignable to type '(\w+)'""", error)
+        return found and found[1] in enums.get(found[2], {}).values()
+
+    assert [line for line in done.stdout.splitlines() if "error" in line and not is_a_member(line)] == []

@@ -1,5 +1,6 @@
-"""fuzz.py TARGET [libFuzzer options]: coverage-guided fuzzing of the parsers, with atheris."""
+"""Coverage-guided fuzzing of the parsers, with atheris. Further options go to libFuzzer."""
 
+import argparse
 import io
 import sys
 import tempfile
@@ -75,4 +76,8 @@ def main(target, *options):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(prog="benchmarks/run fuzz", description=__doc__)
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("options", nargs=argparse.REMAINDER)
+    arguments = parser.parse_args()
+    main(arguments.target, *arguments.options)

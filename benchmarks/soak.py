@@ -1,4 +1,4 @@
-"""Causes faults at random on a rig, and checks every page against the rig's truth."""
+"""Causes faults at random on a rig, checks every page against the rig's truth, and looks for leaks."""
 
 import argparse
 import http.client
@@ -7,124 +7,181 @@ import re
 import socket
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, deque
+from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.soak_rigs import RIGS
+import psutil
+
+from benchmarks.soak_rigs import RIGS, series
 
 DEADLINE = 1.0
-SERIES = re.compile(r'(?m)^gpunode_(gpu_up|gpu_power_watts|gpu_energy_joules_total)\{gpu="([^"]+)"\} (\S+)')
-FINDING = re.compile(
-    r'(?m)^gpunode_finding_start_timestamp_seconds\{action="(?!watch)\w+",finding="(\w+)",gpu="([^"]*)"'
-)
-USAGE = re.compile(r"(?m)^gpunode_(process_open_fds|process_threads|processes|process_resident_memory_bytes) (\S+)")
-FAULTS = ("hang", "crash", "lost")
+RECOVERY_SECONDS = 30
+MOST_GROWTH = {"descriptors": 0, "threads": 0, "children": 0, "MiB": 4}
+DISTURBANCES = ("hang", "crash", "lost", "reload", "pause", "clients")
+SETTINGS = {
+    "sampling": {"deadline": DEADLINE, "terminate_after": 1, "kill_after": 1, "startup_deadline": 10},
+    "jit_cache": {"enabled": True, "interval": 5},
+    "doctor": {"cuda_init": True, "cuda_init_interval": 20},
+}
+# The rigs hold these still, and other tests check their values.
+STEADY = re.compile(r'gpunode_(?:gpu_info|gpu_memory_total|gpu_power_limit|ecc|link_(?:info|up|cap|err)).*gpu="(.+?)"')
+DRAIN = re.compile(r'(?m)^gpunode_(?:gpu|node)_action\{action="(?!none|watch)\w+"(?:,gpu="(.+?)")?\} 1')
 JUNK = (b"", b"GET /metrics HTTP/1.1\r\nHo", b"\x16\x03\xff junk", b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")
 
 
 class Soak:
     def __init__(self, rig, seed):
         self.chance, self.readings, self.happened = random.Random(seed), 0, Counter()
-        self.rig, self.node = rig, rig.node
-        self.settings = {"deadline": DEADLINE, "terminate_after": 1, "kill_after": 1, "startup_deadline": 10}
-        self.daemon = self.node.serve(sampling=self.settings)
+        self.rig, self.node, self.gpus = rig, rig.node, set(rig.node.addresses)
+        self.ticks = deque([(1, 0)], maxlen=1000)  # each with the time when it began, the latest first
+        rig.move_to(1)
+        self.daemon = self.node.serve(**SETTINGS)
         self.address = ("127.0.0.1", int(self.daemon.url.rpartition(":")[2]))
         self.client = http.client.HTTPConnection(*self.address, timeout=DEADLINE + 4)
-        self.disturbed_at = time.time()
+        self.steady = {gpu: {} for gpu in self.gpus}
+        for name, value in self.fetch()[1].items():
+            if found := STEADY.match(name):
+                self.steady[found[1]][name] = value
+        self.disturbed_at = time.monotonic()
 
-    def scrape(self, bad=()):
-        """Checks one page. Only the GPUs in `bad` may be down, or be drained."""
-        self.rig.advance()
-        asked_at = time.time()
+    def fetch(self):
         self.client.request("GET", "/metrics")
         response = self.client.getresponse()
-        text, answered_at = response.read().decode(), time.time()
+        text = response.read().decode()
         assert response.status == 200
-        self.readings += 1
-        values = {(name, gpu): float(value) for name, gpu, value in SERIES.findall(text)}
-        joules = {gpu: values["gpu_energy_joules_total", gpu] for gpu in self.rig.watts if values.get(("gpu_up", gpu))}
+        return text, dict(line.rsplit(" ", 1) for line in text.splitlines() if line[0] != "#")
+
+    def advance(self):
+        """Moves the rig on, and gives the ticks that the next page may show."""
+        now, tick = time.monotonic(), self.ticks[0][0] + 1
+        self.ticks.appendleft((tick, now))
+        self.rig.move_to(tick)
+        if now > self.disturbed_at + DEADLINE:
+            return [tick]
         # Just after a disturbance, a scrape may join a reading that a bad client or the daemon itself has begun.
-        oldest = asked_at - DEADLINE * (asked_at < self.disturbed_at + DEADLINE)
-        for gpu, watts in self.rig.watts.items():
-            if gpu not in joules:
-                assert gpu in bad, f"{gpu} is healthy, and was down in reading {self.readings}"
-                assert ("gpu_power_watts", gpu) not in values
+        return [tick, *(later - 1 for later, began in self.ticks if began > now - DEADLINE)]
+
+    def scrape(self, broken=frozenset(), may_be_down=frozenset()):
+        """Checks one page, and gives its values, the GPUs that are down, and whether anything is drained."""
+        ticks = self.advance()
+        text, values = self.fetch()
+        self.readings += 1
+        down = {gpu for gpu in self.gpus if values.get(series("gpu_up", gpu=gpu)) != "1.0"}
+        assert down <= broken | may_be_down, f"a healthy GPU is down in reading {self.readings}"
+        for gpu in self.gpus:
+            truths = [self.rig.truth(gpu, tick) for tick in ticks]
+            if gpu in down:
+                assert values.keys().isdisjoint(truths[0]), f"{gpu} is down and has values in reading {self.readings}"
                 continue
-            assert values["gpu_power_watts", gpu] == watts
-            since, until = self.rig.when_true(joules[gpu])
-            assert max(since, oldest) <= min(until, answered_at), f"stale in reading {self.readings}"
-        self.rig.check_more(text, joules)
-        assert {gpu for _, gpu in FINDING.findall(text)} <= set(bad), f"a false drain in reading {self.readings}"
-        return text
+            for name in truths[0]:
+                assert float(values[name]) in (it[name] for it in truths), f"{name} is wrong in reading {self.readings}"
+            assert self.steady[gpu].items() <= values.items(), f"{gpu} changed a series in reading {self.readings}"
+        drained = set(DRAIN.findall(text))
+        assert drained <= (broken and broken | {""}), f"a false drain in reading {self.readings}"
+        return values, down, bool(drained)
 
-    def settle(self, bad):
-        """Until every GPU is back, on the usual workers, with no finding."""
-        deadline = time.monotonic() + 30
-        while FINDING.search(text := self.scrape(bad)) or not self.rig.is_at_rest(text):
-            assert time.monotonic() < deadline, "it did not recover"
+    def scrape_until(self, condition, *allowed):
+        deadline = time.monotonic() + RECOVERY_SECONDS
+        while not condition(*self.scrape(*allowed)):
+            assert time.monotonic() < deadline, f"it had not recovered by reading {self.readings}"
 
-    def disturb(self):
-        what, gpu = self.chance.choice([*FAULTS, "reload", "pause", "clients"]), self.chance.choice(self.node.addresses)
+    def workers(self):
+        found = set()
+        for child in self.daemon.workers():
+            with suppress(psutil.NoSuchProcess):
+                found |= {child} if child.cmdline()[-1:] == [self.rig.source] else set()
+        return found
+
+    def is_at_rest(self, values, down, is_drained):
+        served = all(series("gpu_source_info", gpu=gpu, source=self.rig.source) in values for gpu in self.gpus)
+        return served and not down and not is_drained and len(self.workers()) == 1
+
+    def break_gpu(self, what):
+        with self.rig.fault(what, self.chance.choice(self.node.addresses)) as (broken, bystanders):
+            self.scrape_until(lambda _, down, __: down == broken, broken, bystanders)
+            for _ in range(self.chance.randint(2, 40)):
+                assert self.scrape(broken)[1] == broken
+        self.scrape_until(self.is_at_rest, broken)
+
+    def reload(self):
+        self.node.configure(**SETTINGS, web={"disabled_families": ["gpunode_gpu_clock*"][: self.chance.randint(0, 1)]})
+        self.daemon.reload()
+
+    def pause(self):
+        assert self.node.run("pause", "--socket", self.node.control_socket).returncode == 0
+        assert self.scrape(may_be_down=self.gpus)[1] == self.gpus
+        assert self.node.run("resume", "--socket", self.node.control_socket).returncode == 0
+
+    def clients(self):
+        clients = [socket.create_connection(self.address) for _ in range(15)]
+        for client in clients:
+            client.sendall(self.chance.choice(JUNK))
+        self.disturbed_at = time.monotonic()
+        self.scrape()
+        for client in clients:
+            client.close()
+
+    def disturb(self, what):
         self.happened[what] += 1
-        if what in FAULTS:
-            with self.rig.fault(what, gpu) as (down, bad):
-                for _ in range(self.chance.randint(2, 40)):
-                    text = self.scrape(bad)
-                    assert all(f'gpunode_gpu_up{{gpu="{it}"}} 0' in text for it in down)
-            self.settle(bad)
-        elif what == "reload":
-            self.node.configure(
-                sampling=self.settings, web={"disabled_families": ["gpunode_gpu_clock*"][: self.chance.randint(0, 1)]}
-            )
-            self.daemon.reload()
-        elif what == "pause":
-            assert self.node.run("pause", "--socket", self.node.control_socket).returncode == 0
-            assert "gpunode_gpu_up" not in self.scrape(self.node.addresses)
-            assert self.node.run("resume", "--socket", self.node.control_socket).returncode == 0
-        else:
-            clients = [socket.create_connection(self.address) for _ in range(15)]
-            for client in clients:
-                client.sendall(self.chance.choice(JUNK))
-            self.disturbed_at = time.time()
+        others = {"reload": self.reload, "pause": self.pause, "clients": self.clients}
+        others.get(what, lambda: self.break_gpu(what))()
+        self.disturbed_at = time.monotonic()
+
+    def usage(self, process):
+        """The least of many looks, as surveys come and go."""
+        looks = []
+        for _ in range(30):
             self.scrape()
-            for client in clients:
-                client.close()
-        self.disturbed_at = time.time()
+            time.sleep(0.1)
+            rss = process.memory_info().rss / 2**20
+            looks.append((process.num_fds(), process.num_threads(), len(process.children()), round(rss, 1)))
+        return dict(zip(MOST_GROWTH, map(min, zip(*looks, strict=True)), strict=True))
 
-    def usage(self):
-        time.sleep(0.3)
-        return {name: float(value) for name, value in USAGE.findall(self.scrape())}
+    def rounds_until(self, readings, longest_calm):
+        """Each round has every disturbance once, in any order."""
+        while True:
+            for what in self.chance.sample(DISTURBANCES, len(DISTURBANCES)):
+                for _ in range(self.chance.randint(1, longest_calm)):
+                    self.scrape()
+                self.disturb(what)
+            if self.readings >= readings:
+                return
 
-    def run(self, readings, between):
-        """The usage after the first tenth, and at the end."""
-        early = None
-        while self.readings < readings:
-            for _ in range(self.chance.randint(1, between)):
-                self.scrape()
-            early = early or (self.usage() if self.readings >= readings // 10 else None)
-            self.disturb()
-        late = self.usage()
-        for name in early:
-            assert late[name] <= early[name] + ((6 << 20) if "memory" in name else 0), (name, early, late)
-        return early, late
+    def run(self, readings):
+        """The server's usage early and late. Faults replace the worker, so its usage is taken around a long calm."""
+        server, longest_calm = psutil.Process(self.daemon.process.pid), readings // 100 + 1
+        self.rounds_until(readings // 10, longest_calm)
+        self.disturb("crash")  # AMD's sysfs worker starts when first needed, and then stays
+        early = self.usage(server)
+        self.rounds_until(readings * 8 // 10, longest_calm)
+        (worker,) = self.workers()
+        before_calm = self.usage(worker)
+        for _ in range(max(readings - self.readings, readings // 5)):
+            self.scrape()
+        usage = {"server": (early, self.usage(server)), "worker": (before_calm, self.usage(worker))}
+        for before, after in usage.values():
+            assert all(after[name] - before[name] <= most for name, most in MOST_GROWTH.items()), f"a leak: {usage}"
+        return usage
 
 
-def soak(vendor, folder, readings, seed, between):
-    trial = Soak(RIGS[vendor](folder), seed)
+def soak(vendor, folder, readings, seed):
+    rig = RIGS[vendor](folder)
     try:
-        return trial.run(readings, between), trial.readings, dict(trial.happened)
+        trial = Soak(rig, seed)
+        return trial.run(readings), trial.readings, dict(trial.happened)
     finally:
-        trial.node.close()
+        rig.node.close()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="benchmarks/run soak", description=__doc__)
     parser.add_argument("vendor", choices=RIGS)
-    parser.add_argument("--readings", type=int, default=100_000)
+    parser.add_argument("--readings", type=int, default=100_000, help="the least to take (default %(default)s)")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (early, late), readings, happened = soak(options.vendor, Path(scratch), options.readings, options.seed, 1200)
+        usage, readings, happened = soak(options.vendor, Path(scratch), options.readings, options.seed)
     print(f"{readings} readings were right, through {happened}")
-    for name in early:
-        print(f"{name}: {early[name]:.0f} after the first tenth, and {late[name]:.0f} at the end")
+    for process, (before, after) in usage.items():
+        print(f"The {process}:", ", ".join(f"{before[name]} to {after[name]} {name}" for name in before))

@@ -1,10 +1,10 @@
 import pytest
 
-from benchmarks.soak import soak
+from benchmarks.soak import DISTURBANCES, soak
 
 
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
 def test_a_short_soak(tmp_path, vendor):
-    _, readings, happened = soak(vendor, tmp_path, 600, seed=1, between=40)
+    _, readings, happened = soak(vendor, tmp_path, 600, seed=1)
     assert readings >= 600
-    assert len(happened) >= 5
+    assert all(happened[what] >= 2 for what in DISTURBANCES)

@@ -157,13 +157,9 @@ class Sampler:
     async def _recent_snapshot(self) -> Snapshot:
         """For the surveys, which want to know what GPUs there are and have no need of a new reading."""
         first = await self.first_snapshot()
-        return (
-            await self.snapshot()
-            if self._is_outdated
-            else await asyncio.shield(self._latest[1])
-            if self._latest
-            else first
-        )
+        if self._is_outdated:
+            return await self.snapshot()
+        return await asyncio.shield(self._latest[1]) if self._latest else first
 
     def _start_round(self, patience_seconds: float) -> tuple[Round, asyncio.Task[Snapshot]]:
         old, config = self._config_in_use, self.config

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any, Protocol, TypeVar
 
-from exporter.readings.base import Failure, Reason, Vendor
+from exporter.readings.base import Failure, Reason
 from exporter.readings.gpu import Driver, Gpu
 
 K = TypeVar("K")
@@ -32,14 +32,14 @@ class SourceError(Exception):
 
 
 class GpuSource(Protocol):
-    """Built from the Config in a worker process. Any method may raise SourceError, hang or crash."""
+    """Built from the Config in a worker process. Any method may raise SourceError, hang or crash.
+
+    One that can have GPUs which no PCI bus shows also has `identify(index)`, which gives an address and its vendor.
+    """
 
     def open(self) -> Driver: ...
 
     def count(self) -> int: ...
-
-    def identify(self, index: str) -> dict[str, Vendor]:
-        """The address and vendor of one GPU, for where the PCI bus does not show it."""
 
     def read(self, address: str) -> Gpu: ...
 

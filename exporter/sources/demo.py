@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from exporter.config import Config
 from exporter.readings.base import Vendor
 from exporter.readings.gpu import Driver, Gpu, GpuProcess, Identity, Link, Memory, XidsSeen
-from exporter.sources.base import SourceError
+from exporter.sources.base import GpuSource, SourceError
 
 AMD = [f"0000:{bus:02x}:00.0" for bus in (0x05, 0x26, 0x46, 0x65)]
 NVIDIA = [f"0000:{bus:02x}:00.0" for bus in (0x9A, 0xAB, 0xBA, 0xDB)]
@@ -20,7 +20,7 @@ LOAD_PERIOD_SECONDS = 240
 GIB = 1 << 30
 
 
-class DemoSource:
+class DemoSource(GpuSource):
     def __init__(self, config: Config) -> None:
         self._started = time.monotonic()
 

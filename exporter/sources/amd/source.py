@@ -11,10 +11,10 @@ from exporter.sources.amd.binding import load_binding
 from exporter.sources.amd.card import Card, is_asleep, require_driver
 from exporter.sources.amd.files import CardFiles
 from exporter.sources.amd.library import CardLibrary, call
-from exporter.sources.base import SourceError
+from exporter.sources.base import GpuSource, SourceError
 
 
-class SysfsSource:
+class SysfsSource(GpuSource):
     def __init__(self, config: Config) -> None:
         self._config = config
         self._sysfs = config.sampling.sysfs

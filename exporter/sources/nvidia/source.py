@@ -8,7 +8,7 @@ from exporter.config import Config
 from exporter.readings.base import Vendor
 from exporter.readings.gpu import Driver, Gpu, Occupancy
 from exporter.sources import units
-from exporter.sources.base import Parts, SourceError
+from exporter.sources.base import GpuSource, Parts, SourceError
 from exporter.sources.nvidia.device import Device
 from exporter.sources.nvidia.nvml import call, pci_address
 from exporter.sources.nvidia.occupancy import read_occupancy
@@ -17,7 +17,7 @@ from exporter.sources.sysfs import loaded_libraries, names_in
 CLASHING = ("pynvml", "nvidia_ml_py3")
 
 
-class NvmlSource:
+class NvmlSource(GpuSource):
     def __init__(self, config: Config) -> None:
         self._config = config
         self._devices: dict[str, Device] = {}

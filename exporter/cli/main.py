@@ -116,6 +116,12 @@ def make_parser() -> Parser:
     report.add_argument(
         "--output", type=Path, default="gpunode-hardware.json", metavar="FILE", help="(default %(default)s)"
     )
+    report.add_argument(
+        "--no-cufft",
+        dest="cufft",
+        action="store_false",
+        help="make no CUDA context; otherwise an idle NVIDIA GPU holds one for up to four minutes",
+    )
     helper = command("cache-helper", "report the JIT caches of GPU processes; needs root", _config_flags, _log_flags)
     helper.add_argument("--once", action="store_true", help="write one report and exit")
     return parser

@@ -1,5 +1,6 @@
 """How the real CUDA driver treats its JIT cache. Every cache here is a temporary folder of our own."""
 
+import asyncio
 import fcntl
 import os
 import tempfile
@@ -10,13 +11,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from exporter.config import Config
+from exporter.hardware.document import Document
+from exporter.readings.caches import Probe
 from exporter.readings.snapshot import GpuStatus
-from exporter.sampling.surveys.cufft import CufftSurvey, Stopped
+from exporter.sampling.sampler import Sampler
+from exporter.sampling.surveys.plan_run import Stopped, environment_for, first_idle, run_stages
 
 SHAPES = ((96, 96, 96), (64, 64, 64), (100, 120, 90), (127, 127, 127))
 STAGES = ("load", "init", "context", "bytes_in_use", "warm_up", "plan", "repeat", "close")
 STAGE_SECONDS = 15
+EXIT_SECONDS = 10
 # Each is run twice, and a slow second plan means that the cache was not used.
 SETTINGS: dict[str, dict[str, str | None]] = {
     "no_home": {"HOME": None, "CUDA_CACHE_PATH": None},
@@ -28,12 +32,22 @@ SETTINGS: dict[str, dict[str, str | None]] = {
 NOT_TRIED = "a full disk, exclusive mode, MPS and MIG, which all need privilege or a change to the machine"
 
 
-class Experiments:
-    def __init__(self, probe: CufftSurvey, config: Config, gpu: GpuStatus, deadline: float) -> None:
-        self._probe, self._config, self._gpu, self._deadline = probe, config, gpu, deadline
+async def add_experiments(document: Document, sampler: Sampler, gpus: list[GpuStatus]) -> None:
+    try:
+        await Experiments(sampler, await first_idle(sampler.tools, gpus)).run_all(document.cufft)
+    except Stopped as stopped:
+        document.notes.append(
+            f"cuFFT plans were {'not all' if document.cufft else 'not'} timed: {stopped.probe.reason}."
+        )
 
-    async def run_all(self) -> dict[str, Any]:
-        results: dict[str, Any] = {"not_tried": NOT_TRIED}
+
+class Experiments:
+    """They end for good once the GPU is wanted by anyone else, or one of their processes is stuck on it."""
+
+    def __init__(self, sampler: Sampler, gpu: GpuStatus) -> None:
+        self._tools, self._config, self._gpu = sampler.tools, sampler.config, gpu
+
+    async def run_all(self, results: dict[str, Any]) -> None:
         with tempfile.TemporaryDirectory(prefix="gpunode-report-") as top, ExitStack() as held:
             held.callback(os.chdir, Path.cwd())
             os.chdir(top)
@@ -58,26 +72,31 @@ class Experiments:
                 with Path(name, index).open("a") as file:
                     fcntl.lockf(file, fcntl.LOCK_EX)
                     results[name] = await self._run(name, {})
-        return results
+        results["not_tried"] = NOT_TRIED
+
+    async def _wait_for_earlier_process(self) -> None:
+        give_up_at = time.monotonic() + EXIT_SECONDS
+        while self._tools.errands.pids_in_driver:
+            if time.monotonic() > give_up_at:
+                raise Stopped(Probe(self._gpu.address, "skipped", "an earlier process is stuck in the driver"))
+            await asyncio.sleep(0.05)
 
     async def _run(
         self, name: str, variables: dict[str, str | None], shape: tuple[int, ...] = SHAPES[0]
     ) -> dict[str, Any]:
-        if time.monotonic() > self._deadline:
-            return {"stopped": "out of time"}
+        await self._wait_for_earlier_process()
         places = {"HOME": Path(name, "home").absolute(), "CUDA_CACHE_PATH": Path(name, "cache").absolute()}
         for place in places.values():
             place.mkdir(parents=True, exist_ok=True)
-        wanted = {key: value for key, value in os.environ.items() if not key.startswith("CUDA_CACHE")} | {
-            "CUDA_VISIBLE_DEVICES": self._gpu.identity.uuid,
-            **{key: str(place) for key, place in places.items()},
-            **variables,
-        }
+        inherited = {key: value for key, value in environment_for(self._gpu).items() if "CUDA_CACHE" not in key}
+        wanted = {**inherited, **{key: str(place) for key, place in places.items()}, **variables}
         config = replace(self._config, cufft=replace(self._config.cufft, shape=shape, timeout=STAGE_SECONDS))
         environment = {key: value for key, value in wanted.items() if value is not None}
         try:
-            stages = await self._probe.run_stages(config, self._gpu, environment, STAGES)
+            stages = await run_stages(self._tools, config, self._gpu, environment, STAGES)
         except Stopped as stopped:
+            if stopped.probe.outcome == "skipped":
+                raise
             return {"stopped": stopped.probe.reason, "stage": stopped.probe.stage}
         return {
             "plan_seconds": stages["plan"].value,

@@ -1,36 +1,82 @@
-"""Compares the page with a vendor's tool. Values move, so the tool runs between two readings."""
+"""Compares the page with a vendor's tool. Values move, so the GPUs are read again and again while the tool runs."""
 
-from typing import Any
+import asyncio
+from collections.abc import Sequence
+from typing import Literal
 
-from exporter.checks.report import Report
+from msgspec import Struct
+
+from exporter.checks.report import Report, make_report
 from exporter.collectors.page import ALL_FAMILIES
-from exporter.hardware.vendor_tools import Field
+from exporter.hardware import amd_smi, nvidia_smi
+from exporter.hardware.tool import Theirs, ToolError, Values
+from exporter.readings.snapshot import GpuStatus, Snapshot
+from exporter.sampling.sampler import Sampler
 
+TOOLS = {"nvidia": nvidia_smi.ask, "amd": amd_smi.ask}
+SECONDS_BETWEEN_READINGS = 0.2
 # Nothing here may tell whose machine it is.
-PRIVATE_LABELS = {"uuid", "serial", "user", "target", "peer"}
+PRIVATE_LABELS = {"uuid", "serial", "user", "target"}
+Ranges = dict[str, tuple[float, float]]  # the least and the most that each series was
 
 
-def series_of(report: Report, address: str) -> dict[str, float]:
-    """One GPU's part of the page, each series as its family and the values of its other labels."""
-    return {
-        " ".join([family.short_name, *labels[1:]]): float(value)
-        for family in ALL_FAMILIES
-        if family.labels[:1] == ("gpu",) and PRIVATE_LABELS.isdisjoint(map(str.lower, family.labels))
-        for labels, value in family.rows(report)
-        if labels[0] == address and value is not None
-    }
+class Row(Struct):
+    series: str
+    outcome: Literal["agrees", "differs", "only_ours", "only_theirs", "neither"]
+    ours: tuple[float, float] | None
+    theirs: float | None
 
 
-def compare(
-    before: dict[str, float], theirs: dict[Field, float | None], after: dict[str, float]
-) -> list[dict[str, Any]]:
-    rows = []
-    for field, value in theirs.items():
-        ours = [series[field.series] for series in (before, after) if field.series in series]
-        if ours and value is not None:
-            slack = field.tolerance + abs(value) * 1e-6
-            outcome = "agrees" if min(ours) - slack <= value <= max(ours) + slack else "differs"
-        else:
-            outcome = "only_ours" if ours else "only_theirs" if value is not None else "neither"
-        rows.append({"series": field.series, "outcome": outcome, "ours": ours, "theirs": value})
-    return rows
+async def ask_tools(gpus: Sequence[GpuStatus]) -> tuple[Values, dict[str, str]]:
+    """What the tools say, and by vendor why one said nothing."""
+    values: Values = {}
+    failures: dict[str, str] = {}
+    for vendor in sorted({gpu.vendor for gpu in gpus}):
+        try:
+            values |= await TOOLS[vendor]([gpu for gpu in gpus if gpu.vendor == vendor])
+        except ToolError as error:
+            failures[vendor] = str(error)
+        except Exception as error:  # noqa: BLE001 - another program's output; its text could hold a path
+            failures[vendor] = f"the tool's output was not understood ({type(error).__name__})"
+    return values, failures
+
+
+async def read_beside_tools(sampler: Sampler, first: Snapshot) -> tuple[dict[str, Ranges], Values, dict[str, str]]:
+    """Each GPU's series from before the tools start until after they end, and what `ask_tools` gives."""
+    ranges: dict[str, Ranges] = {}
+    add_ranges(ranges, make_report(first, sampler.config))
+    asking, is_last = asyncio.create_task(ask_tools(first.gpus)), False
+    try:
+        while not is_last:
+            is_last = asking.done()
+            await asyncio.sleep(SECONDS_BETWEEN_READINGS)
+            add_ranges(ranges, make_report(await sampler.snapshot(), sampler.config))
+        return ranges, *asking.result()
+    finally:
+        asking.cancel()
+
+
+def add_ranges(ranges: dict[str, Ranges], report: Report) -> None:
+    """A series is named by its family and the values of its labels after `gpu`, with a peer as its number."""
+    numbers = {gpu.address: f"gpu{number}" for number, gpu in enumerate(report.snapshot.gpus)}
+    for family in ALL_FAMILIES:
+        if family.labels[:1] != ("gpu",) or not PRIVATE_LABELS.isdisjoint(map(str.lower, family.labels)):
+            continue
+        for (address, *labels), value in family.rows(report):
+            if value is not None:
+                named = zip(family.labels[1:], labels, strict=True)
+                words = (numbers.get(text, "unknown") if label == "peer" else text for label, text in named)
+                series, own = " ".join([family.short_name, *words]), ranges.setdefault(address, {})
+                least, most = own.get(series, (value, value))
+                own[series] = float(min(least, value)), float(max(most, value))
+
+
+def compare(series: str, ours: tuple[float, float] | None, theirs: Theirs) -> Row:
+    if theirs.value is None:
+        return Row(series, "only_ours" if ours else "neither", ours, None)
+    if ours is None:
+        return Row(series, "only_theirs", None, theirs.value)
+    slack = theirs.tolerance + abs(theirs.value) * 1e-6
+    return Row(
+        series, "agrees" if ours[0] - slack <= theirs.value <= ours[1] + slack else "differs", ours, theirs.value
+    )

@@ -2,10 +2,9 @@
 
 import asyncio
 import errno
-import math
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from msgspec import Struct, msgpack
@@ -118,5 +117,6 @@ class Errand:
         """Ends the worker, and gives it a moment to be gone."""
         if self.worker:
             self.worker.terminate()
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.worker.reap(math.inf), FINISH_SECONDS)
+            give_up_at = time.monotonic() + FINISH_SECONDS
+            while self.worker.process.poll() is None and time.monotonic() < give_up_at:
+                await asyncio.sleep(0.01)

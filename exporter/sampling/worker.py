@@ -51,8 +51,8 @@ class Worker:
         self._one_thread = start.one_thread
         self._jobs: dict[Call, Job] = {}
         self._buffer = bytearray()
-        self._has_started = asyncio.Event()
         self._loop = asyncio.get_running_loop()
+        self._start: asyncio.Future[None] = self._loop.create_future()
         self._socket, theirs = socket.socketpair()
         with theirs:
             try:
@@ -105,9 +105,9 @@ class Worker:
             return Outcome(failure=Failure("garbage", str(error)))
 
     async def has_started(self, seconds: float) -> bool:
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._has_started.wait(), seconds)
-        return self._has_started.is_set() and not self.ended
+        # Before Python 3.12, wait_for can swallow a cancellation, and a survey that was told to stop would go on.
+        await asyncio.wait([self._start], timeout=seconds)
+        return self._start.done() and not self.ended
 
     def stuck_calls(self) -> dict[Call, float]:
         """Each call that has missed its deadline and still has no answer, with its age in seconds."""
@@ -146,7 +146,7 @@ class Worker:
             data, messages = b"", []
         for message in messages:
             if isinstance(message, Started):
-                self._has_started.set()
+                self._end_start()
             elif job := self._jobs.get(message.call):
                 if isinstance(message, Waiting):
                     job.place = message.place
@@ -162,11 +162,15 @@ class Worker:
             return f"died: {signal.strsignal(-code)}" if code < 0 else f"exited with status {code}"
         return "died"
 
+    def _end_start(self) -> None:
+        if not self._start.done():
+            self._start.set_result(None)
+
     def _end(self, failure: Failure) -> None:
         if self.ended:
             return
         self.ended = failure
-        self._has_started.set()
+        self._end_start()
         self._loop.remove_reader(self._socket)
         self._socket.close()
         for job in self._jobs.values():

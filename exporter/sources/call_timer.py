@@ -11,7 +11,7 @@ from msgspec import msgpack
 
 from exporter.config import Config
 from exporter.readings.base import Record
-from exporter.sources.base import driver_call_in
+from exporter.sources.base import GpuSource, driver_call_in
 
 READINGS = 5
 
@@ -25,7 +25,7 @@ class CallTimer:
     def __init__(self, config: Config, brief: bytes) -> None:
         self._timing = msgpack.decode(brief, type=Timing)
         module, _, name = self._timing.source_class.partition(":")
-        self._source = getattr(importlib.import_module(module), name)(config)
+        self._source: GpuSource = getattr(importlib.import_module(module), name)(config)
         self._seconds: defaultdict[str, list[float]] = defaultdict(list)
         self._inside: tuple[FrameType, str, float] | None = None
 

@@ -35,6 +35,16 @@ static int was_cached(int nx, int ny, int nz) {
     return 0;
 }
 
+/* With `plan/locks` set, a plan waits for the lock on the cache's index. */
+static void wait_for_index(void) {
+    char path[512];
+    if (scenario_text(path, sizeof path, "plan/locks")) return;
+    snprintf(path, sizeof path, "%s/index", getenv("CUDA_CACHE_PATH") ?: "/nowhere");
+    int file = open(path, O_WRONLY);
+    lockf(file, F_LOCK, 0);
+    close(file);
+}
+
 cufftResult cufftGetVersion(int *version) { *version = CUFFT_VERSION; return 0; }
 cufftResult cufftCreate(cufftHandle *plan) { *plan = 7; return has_context() ? 0 : CUFFT_INTERNAL_ERROR; }
 cufftResult cufftSetAutoAllocation(cufftHandle plan, int automatic) { return automatic ? CUFFT_ALLOC_FAILED : 0; }
@@ -46,6 +56,7 @@ cufftResult cufftMakePlan3d(cufftHandle plan, int nx, int ny, int nz, cufftType 
     snprintf(key, sizeof key, "cufft/%d", nx);
     int fault = scenario_enter(__func__, key);
     if (fault || type != CUFFT_R2C) return fault ?: CUFFT_INVALID_TYPE;
+    wait_for_index();
     if (!plans_made++) spend("plan/start");
     spend(was_cached(nx, ny, nz) ? "plan/hit" : "plan/miss");
     *work_size = 0;

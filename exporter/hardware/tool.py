@@ -1,0 +1,64 @@
+"""Runs a vendor's tool, and names what it says in the exporter's terms."""
+
+import asyncio
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+TOOL_SECONDS = 30
+MIB = 1 << 20
+
+
+class ToolError(Exception):
+    """Its text goes in the report, so it holds none of the tool's own."""
+
+
+class Theirs(NamedTuple):
+    value: float | None
+    tolerance: float = 0
+
+
+Values = dict[str, dict[str, Theirs]]  # by PCI address, and then by series
+
+
+class Field(NamedTuple):
+    """`series` is a family and the values of its labels after `gpu`.
+
+    `paths` are alternatives, as releases differ, and each may be a sum such as `a+b`.
+    """
+
+    series: str
+    paths: str
+    scale: float = 1
+    tolerance: float = 0
+
+    def read(self, find: Callable[[str], object]) -> Theirs:
+        for alternative in self.paths.split():
+            terms = [re.match(r"-?[0-9]+(\.[0-9]+)?", str(find(path))) for path in alternative.split("+")]
+            if all(terms):
+                return Theirs(sum(float(term[0]) for term in terms if term) * self.scale, self.tolerance)
+        return Theirs(None)
+
+
+async def output_of(*command: str) -> bytes:
+    """A tool that hangs gets SIGTERM and is left: it may be inside the driver, where killing it has frozen GPUs."""
+    with tempfile.TemporaryFile() as output:
+        try:
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL)
+        except OSError as error:
+            raise ToolError(f"{command[0]} cannot be run: {error.strerror}") from None
+        give_up_at = time.monotonic() + TOOL_SECONDS
+        try:
+            while process.poll() is None:
+                if time.monotonic() > give_up_at:
+                    raise ToolError(f"{command[0]} gave no answer in {TOOL_SECONDS} s")
+                await asyncio.sleep(0.02)
+        finally:
+            process.terminate()
+        if process.returncode:
+            raise ToolError(f"`{' '.join(command)}` exited with status {process.returncode}")
+        output.seek(0)
+        return output.read()

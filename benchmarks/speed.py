@@ -1,17 +1,20 @@
 """Runs the exporter beside nvitop-exporter and a fixed page, on the same stand-in, and prints a table."""
 
+import argparse
+import gzip
 import http.client
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 
 import psutil
 import yaml
 
+from benchmarks.work import work
 from tests.rigs.amd.node import AmdNode
 from tests.rigs.nvidia.node import NvidiaNode
 from tests.rigs.prometheus import free_address
@@ -26,11 +29,12 @@ app = web.Application(); app.router.add_get("/metrics", page)
 web.run_app(app, host="127.0.0.1", port=int(sys.argv[2]), print=None, access_log=None)"""
 # Both run with only the exporter's own requirements installed, as the development tools would slow their imports.
 PYTHON, COMMAND = ROOT / ".venv/bin/python", ROOT / ".venv/bin/gpunode-exporter"
-MINUTES = float(sys.argv[1]) if len(sys.argv) > 1 else 6
+STARTS = 5
 
 
 class Server:
     def __init__(self, stack, make_command, environment, is_full):
+        self.is_full = is_full
         self.port = free_address().partition(":")[2]
         started = time.perf_counter()
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -55,11 +59,14 @@ class Server:
     def scrape_ms(self):
         started = time.perf_counter()
         self.client.request("GET", "/metrics", headers={"Accept-Encoding": "gzip"})
-        self.client.getresponse().read()
-        return (time.perf_counter() - started) * 1000
+        response = self.client.getresponse()
+        body = response.read()
+        milliseconds = (time.perf_counter() - started) * 1000
+        assert self.is_full(gzip.decompress(body) if response.headers["Content-Encoding"] else body)
+        return milliseconds
 
-    def p50(self, scrapes=60, pause=0.0):
-        return statistics.median((time.sleep(pause), self.scrape_ms())[1] for _ in range(scrapes))
+    def p50(self, scrapes=60, before_each=lambda: None):
+        return statistics.median((before_each(), self.scrape_ms())[1] for _ in range(scrapes))
 
     def family(self):
         return [self.process, *self.process.children(recursive=True)]
@@ -92,37 +99,47 @@ def reading_p50(node, scrapes=40, **config):
     with ExitStack() as stack:
         server = ours(stack, node, sampling={"share_window": 0}, **config)
         time.sleep(1)
-        return server.p50(scrapes, pause=0.12), server.series()
+        return server.p50(scrapes, lambda: (work(node), time.sleep(0.12))), server.series()
 
 
-def side_by_side(folder):
+def nvitop(stack, node):
+    path = ":".join(str(pypi_package(f"{name}==1.7.2")) for name in ("nvitop", "nvitop-exporter"))
+    return Server(
+        stack,
+        lambda port: [PYTHON, "-c", PEER, "-B", "127.0.0.1", "-H", "bench", "-p", port],
+        node.environment | {"PYTHONPATH": path},
+        lambda page: page.count(b"\ngpu_power_usage") >= 8,
+    )
+
+
+def start_p50(start, node):
+    seconds = []
+    for _ in range(STARTS):
+        with ExitStack() as stack:
+            seconds.append(start(stack, node).start_seconds)
+    return statistics.median(seconds)
+
+
+def side_by_side(folder, minutes):
     node = NvidiaNode(folder)
-    peer_path = ":".join(str(pypi_package(f"{name}==1.7.2")) for name in ("nvitop", "nvitop-exporter"))
     with ExitStack() as stack:
         for address in node.addresses:
             job = stack.enter_context(subprocess.Popen(["sleep", "86400"]))
             stack.callback(job.kill)
             node.set(address, {"ComputeRunningProcesses": (job.pid, 1 << 30)})
-        ours(stack, node).process.terminate()  # so that both start with their bytecode written
-        exporter = ours(stack, node)
-        peer = Server(
-            stack,
-            lambda port: [PYTHON, "-c", PEER, "-B", "127.0.0.1", "-H", "bench", "-p", port],
-            node.environment | {"PYTHONPATH": peer_path},
-            lambda page: page.count(b"\ngpu_power_usage") >= 8,
-        )
-        both = exporter, peer
+        yield "Start to a page with every GPU, p50 s", start_p50(ours, node), start_p50(nvitop, node)
+        both = exporter, peer = ours(stack, node), nvitop(stack, node)
         time.sleep(2)
         before, scrapes = [server.cpu_seconds() for server in both], []
-        for _ in range(round(MINUTES * 4)):
-            scrapes.append([server.scrape_ms() for server in both])
-            time.sleep(15)
+        for _ in range(max(round(minutes * 4), 1)):
+            work(node)
+            # In turns, so that neither finds the machine warmed up by the other.
+            scrapes.append([(time.sleep(7.5), server.scrape_ms())[1] for server in both])
         yield (
             "CPU seconds a minute",
-            *((server.cpu_seconds() - then) / MINUTES for server, then in zip(both, before, strict=True)),
+            *((server.cpu_seconds() - then) * 4 / len(scrapes) for server, then in zip(both, before, strict=True)),
         )
         yield "PSS, MiB", *(server.pss_mib() for server in both)
-        yield "Start to a full page, s", *(server.start_seconds for server in both)
         yield "Series", *(server.series() for server in both)
         yield "Scrape that reads the GPUs, every 15 s, p50 ms", *map(statistics.median, zip(*scrapes, strict=True))
         yield "Repeat scrape, p50 ms", exporter.p50(), peer.p50()
@@ -146,9 +163,11 @@ def scaling(folder):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="benchmarks/run speed", description=__doc__)
+    parser.add_argument("--minutes", type=float, default=6, help="of scraping side by side (default %(default)s)")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         print(f"{'':62}{'ours':>9}{'nvitop':>9}{'ratio':>9}")
-        for measure in (side_by_side, scaling):
-            for name, *figures in measure(Path(scratch, measure.__name__)):
-                ratio = [figures[0] / figures[1]] if len(figures) == 2 else []
-                print(f"{name:62}" + "".join(f"{figure:9.2f}" for figure in figures + ratio), flush=True)
+        for name, *figures in chain(side_by_side(Path(scratch, "both"), options.minutes), scaling(Path(scratch))):
+            ratio = [figures[0] / figures[1]] if len(figures) == 2 else []
+            print(f"{name:62}" + "".join(f"{figure:9.2f}" for figure in figures + ratio), flush=True)

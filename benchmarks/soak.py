@@ -99,6 +99,7 @@ class Soak:
 
     def break_gpu(self, what):
         with self.rig.fault(what, self.chance.choice(self.node.addresses)) as (broken, bystanders):
+            self.scrape(broken, bystanders)
             self.scrape_until(lambda _, down, __: down == broken, broken, bystanders)
             for _ in range(self.chance.randint(2, 40)):
                 assert self.scrape(broken)[1] == broken

@@ -1,6 +1,7 @@
 """One fault costs only its own series, and the exporter recovers unaided."""
 
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -57,6 +58,21 @@ def test_a_gpu_that_crashes_the_library_takes_no_other_with_it(make_node):
         assert_only_down(daemon, node, bad, "crashed")
     assert "Segmentation fault" in daemon.checks("gpu_readable")[bad]["message"]
     assert_recovers(daemon, node)
+
+
+def test_a_gpu_that_crashes_now_and_then_does_not_make_the_others_wait(make_node):
+    node = make_node(NvidiaNode, count=3)
+    daemon, bad = node.serve(sampling={"max_backoff": 60}), node.addresses[1]
+    for _ in range(4):
+        # It crashes only once the others have answered, so they stay on the shared worker.
+        node.fault("hang", bad)
+        with ThreadPoolExecutor() as pool:
+            scrape = pool.submit(daemon.scrape)
+            time.sleep(0.5)
+            node.fault("crash", bad)
+            assert scrape.result().down() == {bad}
+        assert_only_down(daemon, node, bad, "crashed")
+        assert_recovers(daemon, node)
 
 
 def test_a_stuck_gpu_is_named_with_its_call_and_is_not_asked_or_waited_for_again(h100):

@@ -77,7 +77,10 @@ class Lane:
         if self.driver:
             self._wants_successor = True
         else:
-            self._retry_at = 0.0
+            self.end_backoff()
+
+    def end_backoff(self) -> None:
+        self._retry_at = 0.0
 
     def advance_renewal(self) -> None:
         """Runs between readings."""

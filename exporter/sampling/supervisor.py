@@ -78,6 +78,8 @@ class Supervisor:
             self._renew_if_lasting(address, failing=reason not in (None, "timeout", "crashed"))
             if reason != "crashed" or not self._isolate(address):
                 return outcome
+            # The suspect now has a back-off of its own, and the others should not wait on its account.
+            self.shared.end_backoff()
         return await self._read_alone(address, deadline)
 
     def renew(self) -> None:

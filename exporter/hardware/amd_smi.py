@@ -33,7 +33,8 @@ FIELDS = (
     ),
 )
 PARTS = ("--usage", "--power", "--temperature", "--mem-usage", "--ecc-blocks", "--pcie", "--clock")
-PCIE_GENERATIONS: dict[object, int] = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}  # by GT/s
+# By GT/s. The source has such a table too, which this one is here to check.
+PCIE_GENERATIONS: dict[object, int] = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}
 LINK_STATES = {"U": 1, "D": 0}
 PAGE_STATES = {"retired": "retired", "pending": "pending", "un_res": "failed"}
 

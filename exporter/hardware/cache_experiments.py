@@ -1,10 +1,8 @@
 """How the real CUDA driver treats its JIT cache. Every cache here is a temporary folder of our own."""
 
-import asyncio
 import fcntl
 import os
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from exporter.readings.caches import Probe
 from exporter.readings.snapshot import GpuStatus
 from exporter.sampling.sampler import Sampler
 from exporter.sampling.surveys.plan_run import Stopped, environment_for, first_idle, run_stages
+from exporter.sampling.waiting import comes_true
 
 SHAPES = ((96, 96, 96), (64, 64, 64), (100, 120, 90), (127, 127, 127))
 STAGES = ("load", "init", "context", "bytes_in_use", "warm_up", "plan", "repeat", "close")
@@ -74,17 +73,11 @@ class Experiments:
                     results[name] = await self._run(name, {})
         results["not_tried"] = NOT_TRIED
 
-    async def _wait_for_earlier_process(self) -> None:
-        give_up_at = time.monotonic() + EXIT_SECONDS
-        while self._tools.errands.pids_in_driver:
-            if time.monotonic() > give_up_at:
-                raise Stopped(Probe(self._gpu.address, "skipped", "an earlier process is stuck in the driver"))
-            await asyncio.sleep(0.05)
-
     async def _run(
         self, name: str, variables: dict[str, str | None], shape: tuple[int, ...] = SHAPES[0]
     ) -> dict[str, Any]:
-        await self._wait_for_earlier_process()
+        if not await comes_true(lambda: not self._tools.errands.pids_in_driver, EXIT_SECONDS):
+            raise Stopped(Probe(self._gpu.address, "skipped", "an earlier process is stuck in the driver"))
         places = {"HOME": Path(name, "home").absolute(), "CUDA_CACHE_PATH": Path(name, "cache").absolute()}
         for place in places.values():
             place.mkdir(parents=True, exist_ok=True)

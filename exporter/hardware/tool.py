@@ -1,12 +1,12 @@
 """Runs a vendor's tool, and names what it says in the exporter's terms."""
 
-import asyncio
 import re
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
 from typing import NamedTuple
+
+from exporter.sampling.waiting import comes_true
 
 TOOL_SECONDS = 30
 MIB = 1 << 20
@@ -50,12 +50,9 @@ async def output_of(*command: str) -> bytes:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL)
         except OSError as error:
             raise ToolError(f"{command[0]} cannot be run: {error.strerror}") from None
-        give_up_at = time.monotonic() + TOOL_SECONDS
         try:
-            while process.poll() is None:
-                if time.monotonic() > give_up_at:
-                    raise ToolError(f"{command[0]} gave no answer in {TOOL_SECONDS} s")
-                await asyncio.sleep(0.02)
+            if not await comes_true(lambda: process.poll() is not None, TOOL_SECONDS):
+                raise ToolError(f"{command[0]} gave no answer in {TOOL_SECONDS} s")
         finally:
             process.terminate()
         if process.returncode:

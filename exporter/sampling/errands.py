@@ -13,6 +13,7 @@ from exporter.config import Config
 from exporter.readings.base import Failure
 from exporter.sampling.nursery import Nursery
 from exporter.sampling.protocol import Call, Start
+from exporter.sampling.waiting import comes_true
 from exporter.sampling.worker import Outcome, Worker
 
 T = TypeVar("T")
@@ -115,8 +116,6 @@ class Errand:
 
     async def finish(self) -> None:
         """Ends the worker, and gives it a moment to be gone."""
-        if self.worker:
-            self.worker.terminate()
-            give_up_at = time.monotonic() + FINISH_SECONDS
-            while self.worker.process.poll() is None and time.monotonic() < give_up_at:
-                await asyncio.sleep(0.01)
+        if worker := self.worker:
+            worker.terminate()
+            await comes_true(lambda: worker.process.poll() is not None, FINISH_SECONDS)

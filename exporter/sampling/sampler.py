@@ -19,6 +19,7 @@ from exporter.sampling.nursery import SHUTDOWN_GRACE_SECONDS, Nursery
 from exporter.sampling.round import ErrorCounts, Round
 from exporter.sampling.surveys.catalogue import DEMO_SURVEYS, SURVEYS, SURVEYS_THAT_HOLD_GPUS
 from exporter.sampling.surveys.schedule import Schedule, Tools
+from exporter.sampling.waiting import comes_true
 from exporter.sources.process import UsageMeter
 from exporter.sources.units import text
 
@@ -100,10 +101,8 @@ class Sampler:
             gpu.continuity.note_failure(Failure("no_driver"))
         self._monitor.ledger.forget_pending()
         await self._publish()
-        give_up_at = time.monotonic() + self.config.sampling.kill_after + RELEASE_MARGIN_SECONDS
-        while (pids := self._nursery.pids + self._errands.pids_in_driver) and time.monotonic() < give_up_at:
-            await asyncio.sleep(0.02)
-        return pids
+        await comes_true(lambda: not self._pids_on_gpus, self.config.sampling.kill_after + RELEASE_MARGIN_SECONDS)
+        return self._pids_on_gpus
 
     async def resume(self) -> Snapshot:
         await self._settle()
@@ -140,6 +139,10 @@ class Sampler:
     @property
     def _paused_until(self) -> float:
         return self._monitor.paused_until_seconds if self._monitor.paused_until_seconds > time.time() else 0
+
+    @property
+    def _pids_on_gpus(self) -> list[int]:
+        return self._nursery.pids + self._errands.pids_in_driver
 
     def _follow_surveys(self) -> None:
         if self._background:

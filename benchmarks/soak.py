@@ -8,7 +8,6 @@ import socket
 import tempfile
 import time
 from collections import Counter, deque
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -86,16 +85,9 @@ class Soak:
         while not condition(*self.scrape(*allowed)):
             assert time.monotonic() < deadline, f"it had not recovered by reading {self.readings}"
 
-    def workers(self):
-        found = set()
-        for child in self.daemon.workers():
-            with suppress(psutil.NoSuchProcess):
-                found |= {child} if child.cmdline()[-1:] == [self.rig.source] else set()
-        return found
-
     def is_at_rest(self, values, down, is_drained):
         served = all(series("gpu_source_info", gpu=gpu, source=self.rig.source) in values for gpu in self.gpus)
-        return served and not down and not is_drained and len(self.workers()) == 1
+        return served and not down and not is_drained and len(self.daemon.workers_of(self.rig.source)) == 1
 
     def break_gpu(self, what):
         with self.rig.fault(what, self.chance.choice(self.node.addresses)) as (broken, bystanders):
@@ -156,7 +148,7 @@ class Soak:
         self.disturb("crash")  # AMD's sysfs worker starts when first needed, and then stays
         early = self.usage(server)
         self.rounds_until(readings * 8 // 10, longest_calm)
-        (worker,) = self.workers()
+        (worker,) = self.daemon.workers_of(self.rig.source)
         before_calm = self.usage(worker)
         for _ in range(max(readings - self.readings, readings // 5)):
             self.scrape()

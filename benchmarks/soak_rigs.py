@@ -3,9 +3,7 @@
 The values move at every tick, and `truth` gives them as the page should spell them.
 """
 
-from contextlib import contextmanager, suppress
-
-import psutil
+from contextlib import contextmanager
 
 from tests.rigs.amd.node import AmdNode
 from tests.rigs.nvidia.node import NvidiaNode
@@ -80,10 +78,8 @@ class Amd:
     def fault(self, what, gpu):
         if what == "crash":
             self.node.library_fault.write_text("crash")
-            for worker in self.node.daemons[0].workers():
-                with suppress(psutil.NoSuchProcess):
-                    if worker.cmdline()[-1:] == [self.source]:
-                        worker.kill()
+            for worker in self.node.daemons[0].workers_of(self.source):
+                worker.kill()
             yield set(), set()
             self.node.library_fault.unlink()
         else:

@@ -89,7 +89,7 @@ def test_a_library_that_dies_later_changes_no_series(mi300x):
     before = daemon.scrape()
     assert sources(before) == {"amdsmi"}
     mi300x.library_fault.write_text("crash")
-    next(worker for worker in daemon.workers() if worker.cmdline()[-1] == "amdsmi").kill()
+    daemon.workers_of("amdsmi")[0].kill()
     after = daemon.scrape_until(lambda page: sources(page) == {"sysfs"})
     assert hardware_series(after) == hardware_series(before)
 

@@ -197,6 +197,14 @@ class Daemon:
     def workers(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def workers_of(self, source):
+        found = []
+        for worker in self.workers():
+            with suppress(psutil.NoSuchProcess):
+                if worker.cmdline()[-1:] == [source]:
+                    found.append(worker)
+        return found
+
     def reload(self):
         def outcomes():
             return sum(entry["event"].startswith("config ") for entry in self.logs())

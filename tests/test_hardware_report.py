@@ -59,7 +59,7 @@ def report(node, *flags, meanwhile=lambda _: None):
         lines = process.communicate(timeout=200)[0].splitlines()
     text = (node.folder / "gpunode-hardware.json").read_text()
     assert not re.search(rf'FAKE0|GPU-|SECRET|16509240|0000:\w\w:|{node.folder}|"{os.uname().nodename}"', text)
-    assert list((node.folder / "home").glob(".nv")) == list(node.folder.glob("gpunode-*-*")) == []
+    assert list((node.folder / "home").iterdir()) == list(node.folder.glob("gpunode-*-*")) == []
     return process.returncode, lines, json.loads(text)
 
 

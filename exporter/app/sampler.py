@@ -27,6 +27,7 @@ from exporter.gpus.inventory import Inventory
 from exporter.gpus.poll import ErrorCounts, GpuReader, Poll
 from exporter.health.service import HealthService, Role
 from exporter.health.state import AckedBy, Finding, Health
+from exporter.jobs.service import JobService
 from exporter.owners.survey import AllocationSurvey
 from exporter.workers.one_shot import OneShotWorkers
 from exporter.workers.pool import SHUTDOWN_GRACE_SECONDS, WorkerPool
@@ -66,6 +67,7 @@ class Sampler:
             config, role, self._on_event, simulated=simulated, render_metrics=render_for_evidence
         )
         self._tracker = self.health.tracker
+        self.jobs = JobService()
         self._inventory = Inventory(config)
         self._reader = GpuReader(config, self._inventory, self._pool, self.health.add_xids, simulated=simulated)
         self._reader.scan_bus()

@@ -18,6 +18,7 @@ class Owner(Record, frozen=True, order=True):
     unit: str = ""
     pid: str = ""
     uid: str = ""  # never a label
+    account: str = ""  # a Slurm job's, as the hook reports it; never a label of an owner
 
 
 class Allocation(Record, frozen=True):
@@ -41,3 +42,7 @@ class ProcessOwners(dict[int, Owner | None]):
 
 class AllocationsBySource(dict[str, Allocations]):
     """What the kubelet and the prolog each say is allocated."""
+
+
+# The key of the allocations that the Slurm hook has reported. Their owners have the source "prolog".
+HOOK = "hook"

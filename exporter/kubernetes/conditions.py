@@ -15,6 +15,7 @@ from exporter.health.incidents import incidents_of
 from exporter.health.rules import RULES
 from exporter.health.rules.driver import cuda_unusable, fabric_not_joined, last_cuda_state
 from exporter.health.rules.repeats import repeated_incidents
+from exporter.health.rules.shared import LET_THE_JOB_FINISH
 from exporter.health.state import Entry, Finding, Health, State
 from exporter.health.verdict import Verdict, describe, verdict_of
 
@@ -31,7 +32,6 @@ FALSE_MESSAGES = {
 READY_MESSAGE = f"{NEEDS_REBOOT} and {NEEDS_REPLACEMENT} are both False"
 # Cooling, power, a network switch or the NVLink fabric's manager can give these findings to many nodes at once.
 SHARED_PREFIXES = (*UNPAGED_PREFIXES, "fabric_")
-LET_THE_JOB_FINISH = "Let the running job finish"
 # Returns the line that `health` prints for a verdict that drains the node or is unknown.
 VerdictLine = Callable[[Verdict], str]
 
@@ -102,7 +102,7 @@ def _conditions_set_by(finding: Finding, state: State, config: Config) -> tuple[
     """Returns the types of the conditions that an open finding makes True."""
     if not finding.drains:
         return ()
-    if _may_be_shared(finding) or RULES[finding.name].next_step.startswith(LET_THE_JOB_FINISH):
+    if _may_be_shared(finding) or _lets_the_job_finish(finding):
         return (UNHEALTHY,)
     if finding.name == REPEAT_OFFENDER:
         own_incidents = incidents_of(state, finding.gpu, leave_out=_may_be_shared)
@@ -113,6 +113,12 @@ def _conditions_set_by(finding: Finding, state: State, config: Config) -> tuple[
     if finding.action in ("reset", "reboot"):
         return UNHEALTHY, NEEDS_REBOOT
     return (UNHEALTHY,)
+
+
+def _lets_the_job_finish(finding: Finding) -> bool:
+    """Returns True if the rule's usual advice, or the advice for this finding, is to wait for the running job."""
+    steps = RULES[finding.name].next_step, finding.tracking.next_step
+    return any(step.startswith(LET_THE_JOB_FINISH) for step in steps)
 
 
 def _may_be_shared(finding: Finding | Entry) -> bool:

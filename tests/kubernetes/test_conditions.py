@@ -8,8 +8,9 @@ from exporter.app.health_line import PLAIN, status_of
 from exporter.app.publishing import verdict_line
 from exporter.config.schema import HealthSettings
 from exporter.health.rules import RULES
+from exporter.health.rules.shared import LET_THE_JOB_FINISH
 from exporter.health.verdict import verdict_of
-from exporter.kubernetes.conditions import LET_THE_JOB_FINISH, wanted_conditions
+from exporter.kubernetes.conditions import wanted_conditions
 from tests.kubernetes.conftest import READY, PublishingNode
 from tests.rigs.incidents import do
 
@@ -38,6 +39,8 @@ def without_heartbeat(condition):
         ("unplug", 1, REBOOT, "GpuMissing"),
         ("set", ROW_FAILED, REPLACE, "RepairFailed"),
         ("set", {"gpu": 0, "repair_pending.row_remap": True}, ONLY_UNHEALTHY, "RepairPending"),
+        ("set", {"gpu": 0, "recovery_action": "drain_and_reset"}, ONLY_UNHEALTHY, "RecoveryAction"),
+        ("set", {"gpu": 0, "recovery_action": "reset_gpu"}, REBOOT, "RecoveryAction"),
         ("fail", MISMATCH, ONLY_UNHEALTHY, "GpuUnresponsive"),
         ("cuda", "driver_mismatch", ONLY_UNHEALTHY, "CudaUnusable"),
         ("cuda", "ecc_uncorrectable", REBOOT, "CudaUnusable"),

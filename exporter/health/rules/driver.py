@@ -6,11 +6,13 @@ from exporter.core.snapshot import Snapshot
 from exporter.doctor.cuda_state import CudaState, cuda_state
 from exporter.doctor.readings import CudaStart
 from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, GpuInput, NodeInput, condition
-from exporter.health.rules.shared import RESET, failed_to_read
+from exporter.health.rules.shared import RESET, RESET_AFTER_THE_JOB, failed_to_read
 from exporter.health.state import Unread
 
 REQUESTS: dict[str, tuple[Action, str]] = {
-    **dict.fromkeys(("reset_gpu", "drain_and_reset", "reset_bus"), ("reset", RESET)),
+    **dict.fromkeys(("reset_gpu", "reset_bus"), ("reset", RESET)),
+    # The driver asks for this after an error that it has contained, so other work on the GPU is safe.
+    "drain_and_reset": ("reset", RESET_AFTER_THE_JOB),
     **dict.fromkeys(("reboot_node", "reboot_system"), ("reboot", "Drain the node and reboot it.")),
     # A healthy Blackwell asks for this while a change of link mode waits.
     "drain_p2p": ("watch", "The driver ends this by itself, once peer-to-peer traffic has stopped."),

@@ -7,7 +7,7 @@ from exporter.core.gpu import Gpu, Link
 from exporter.data_path.readings import DataPath
 from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, GpuInput, condition
 from exporter.health.rules.memory import RELOAD_AMDGPU, uncorrected
-from exporter.health.rules.shared import failed_to_read, grown
+from exporter.health.rules.shared import LET_THE_JOB_FINISH, failed_to_read, grown
 from exporter.health.state import Unread
 
 LINK_REPAIR = (
@@ -158,7 +158,7 @@ def _grown_on_nvlink(inputs: GpuInput, signal: str, what: str) -> Answer:
 @condition(
     "drain",
     "clears",
-    "Let the running job finish, and reboot. If it stays narrow, have the GPU reseated.",
+    f"{LET_THE_JOB_FINISH}, and reboot. If it stays narrow, have the GPU reseated.",
     needs=("pcie_link",),
 )
 def pcie_narrow(inputs: GpuInput) -> Answer:

@@ -4,7 +4,7 @@ import re
 
 from exporter.gpus.vendors import VENDORS
 from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, GpuInput, condition
-from exporter.health.rules.shared import RESET, failed_to_read, grown
+from exporter.health.rules.shared import RESET, RESET_AFTER_THE_JOB, failed_to_read, grown
 
 REPLACE = "Drain the GPU and have it replaced. Keep the output of doctor --json for the vendor."
 RELOAD_AMDGPU = (
@@ -85,9 +85,7 @@ def ecc_corrected_storm(inputs: GpuInput) -> Answer:
     return grown(inputs, "ecc_corrected", "corrected errors in {part}", "ecc")
 
 
-@condition(
-    "reset", "clears", "Let the running job finish. Then run gpunode-exporter reset ADDRESS.", needs=REPAIR_PARTS
-)
+@condition("reset", "clears", RESET_AFTER_THE_JOB, needs=REPAIR_PARTS)
 def repair_pending(inputs: GpuInput) -> Answer:
     """A row remap, a page retirement or another repair waits for a reset. On AMD it is only watched."""
     if (gpu := inputs.reading()) is None:

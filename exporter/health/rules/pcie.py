@@ -7,10 +7,10 @@ from exporter.data_path.readings import PcieLink
 from exporter.health.rails import PathView
 from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, NodeInput, condition
 from exporter.health.rules.parts import combined, is_drained_for
-from exporter.health.rules.shared import within_window
+from exporter.health.rules.shared import LET_THE_JOB_FINISH, within_window
 
 KINDS = {"gpu": "GPU", "rdma": "network card", "nvswitch": "NVSwitch", "bridge": "PCIe bridge"}
-RESEAT = "Let the running job finish, and reboot. If it stays so, have that link's card, riser or cable reseated."
+RESEAT = f"{LET_THE_JOB_FINISH}, and reboot. If it stays so, have that link's card, riser or cable reseated."
 WIDER_SIBLINGS_TO_DRAIN = 3
 TRANSFERS_PER_GIGATRANSFER = 1e9
 

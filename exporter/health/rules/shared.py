@@ -3,6 +3,9 @@
 from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, GpuInput, NodeInput
 
 RESET = "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot. Replace it if this comes back."
+# A finding whose next step begins with this sets no node condition on which a controller deletes the node.
+LET_THE_JOB_FINISH = "Let the running job finish"
+RESET_AFTER_THE_JOB = f"{LET_THE_JOB_FINISH}. Then run gpunode-exporter reset ADDRESS."
 REBOOT = "Drain the node and reboot it. If this comes back, reseat or replace the GPU."
 # A rule's next step is for its usual action. The evidence or the config can choose another, and the
 # dashboards and the alerts then give these.

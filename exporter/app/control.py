@@ -21,6 +21,7 @@ from exporter.app.control_messages import (
     FinishReset,
     HealthQuery,
     History,
+    Jobs,
     Pause,
     Removed,
     Reply,
@@ -28,7 +29,7 @@ from exporter.app.control_messages import (
     Resume,
 )
 from exporter.app.daemon import Daemon
-from exporter.app.documents import UnknownName, evidence_document, history_document
+from exporter.app.documents import UnknownName, evidence_document, history_document, jobs_document
 from exporter.app.logs import log
 from exporter.app.reset import begin_reset, finish_reset
 from exporter.app.sampler import Sampler
@@ -40,6 +41,8 @@ from exporter.health.verdict import describe
 
 CREDENTIALS = struct.Struct("iII")
 REQUEST_SECONDS = 5
+# `jobs` waits this long for a fresh reading, and then gives the totals of the last one.
+JOBS_PATIENCE_SECONDS = 2
 CONNECTION_ERRORS = (OSError, ValueError, DecodeError, asyncio.TimeoutError)
 
 
@@ -87,6 +90,11 @@ class Controller:
             elif isinstance(request, HealthQuery):
                 page = await self._daemon.current_page(request.patience_seconds, may_be_partial=False)
                 await client.answer(request, Reply(True, "", to_builtins(summarize(page.report))))
+            elif isinstance(request, Jobs):
+                await self._daemon.current_page(JOBS_PATIENCE_SECONDS, may_be_partial=False)
+                await client.answer(
+                    request, Reply(True, "", jobs_document(self._sampler.jobs.records(), request.job_id))
+                )
             elif self._resetting.locked() and isinstance(request, Pause | Resume | BeginReset | FinishReset):
                 await client.answer(request, Reply(False, "a reset is in progress; try again when it has ended"))
             elif isinstance(request, BeginReset):

@@ -76,6 +76,12 @@ class Evidence(Struct, tag=True):
     name: Name
 
 
+class Jobs(Struct, tag=True):
+    """Asks for the records of one Slurm job or pod, or else of all that the node has kept."""
+
+    job_id: Name | None
+
+
 class HealthQuery(Struct, tag=True):
     """Asks for what /health gives. If a fresh reading takes longer than this, the last one will do."""
 
@@ -90,4 +96,4 @@ class Reply(Struct):
     document: dict[str, Any] = {}
 
 
-Request = Pause | Resume | Acknowledge | Removed | BeginReset | FinishReset | History | Evidence | HealthQuery
+Request = Pause | Resume | Acknowledge | Removed | BeginReset | FinishReset | History | Evidence | Jobs | HealthQuery

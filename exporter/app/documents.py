@@ -15,6 +15,8 @@ from exporter.health.history import address_in, all_entries, card_key, entries_n
 from exporter.health.incident_text import GpuNames
 from exporter.health.past_incidents import interventions, past_incidents
 from exporter.health.state import Entry, State
+from exporter.jobs.readings import JobRecord
+from exporter.jobs.words import pod_id
 
 EVIDENCE_FORMAT = 1
 OF_EVERY_ENTRY = ("kind", "at_seconds", "gpu", "serial", "uuid")
@@ -95,3 +97,10 @@ def _unknown(name: str) -> UnknownName:
 
 def _in_json(entries: Iterable[Entry]) -> list[dict[str, object]]:
     return [{field: getattr(it, field) for field in (*OF_EVERY_ENTRY, *OF_EACH_KIND[it.kind])} for it in entries]
+
+
+def jobs_document(records: list[JobRecord], job_id: str | None) -> dict[str, object]:
+    """Returns what `jobs --json` prints: the records with this Slurm job id or `namespace/pod`, or else all."""
+    if job_id is not None:
+        records = [record for record in records if job_id in (record.slurm_job, pod_id(record))]
+    return {"jobs": records}

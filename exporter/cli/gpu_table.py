@@ -16,8 +16,8 @@ NARROWEST_OWNER = 8
 def table_lines(gpus: list[GpuRow], width: int) -> list[str]:
     """Returns the heading and one line for each GPU, in the order of the vendor's indexes."""
     gpus = sorted(gpus, key=lambda gpu: (gpu.vendor, gpu.index is None, gpu.index, gpu.address))
-    name_heading, *names = _aligned([NAME_HEADINGS, *map(_name_cells, gpus)])
-    value_heading, *values = _aligned([VALUE_HEADINGS, *map(_value_cells, gpus)])
+    name_heading, *names = right_aligned([NAME_HEADINGS, *map(_name_cells, gpus)])
+    value_heading, *values = right_aligned([VALUE_HEADINGS, *map(_value_cells, gpus)])
     owner_width = max(width - len(f"{name_heading} {value_heading} "), NARROWEST_OWNER)
     lines = [styled(f"{name_heading} {value_heading} Owner", "heading")]
     for gpu, name, value in zip(gpus, names, values, strict=True):
@@ -40,7 +40,7 @@ def table_notes(gpus: list[GpuRow]) -> list[str]:
     return notes
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def right_aligned(rows: list[list[str]]) -> list[str]:
     """Returns each row with its cells aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [" ".join(map(str.rjust, row, widths)) for row in rows]

@@ -149,6 +149,8 @@ def make_parser() -> Parser:
     for asker, how_many in ((history, "?"), (evidence, None)):
         asker.add_argument("name", nargs=how_many, type=_name, metavar="GPU", help="a PCI address, a serial or a UUID")
     evidence.add_argument("--output", type=Path, required=True, metavar="FILE", help="where to write the JSON")
+    jobs = command("jobs", "show what each job used, and whether the hardware failed it", _control_flags, _json_flag)
+    jobs.add_argument("job_id", nargs="?", type=_name, metavar="ID", help="a Slurm job id, or NAMESPACE/POD")
     jit_cache = command("jit-cache", "check your own JIT caches", _config_flags, _json_flag, mistake_code=UNKNOWN)
     jit_cache.add_argument("--probe", action="store_true", help="also time a cuFFT plan on an idle GPU")
     jit_cache.add_argument("--env", action="store_true", help="print sh exports that move each unusable cache")

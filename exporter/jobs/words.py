@@ -1,9 +1,12 @@
 """A job's record in words, for the `jobs` command and for the line that the Epilog logs."""
 
+from typing import Literal
+
 from exporter.base.actions import takes_out_of_service
 from exporter.health.cause_words import WORDS
 from exporter.jobs.readings import JobFinding, JobRecord
 
+Seen = Literal["fault", "watch", "app", "none"]
 NOT_MEASURED = "not measured"
 JOULES_PER_WATT_HOUR = 3600
 
@@ -44,6 +47,15 @@ def totals_line(record: JobRecord) -> str:
 def faults_of(record: JobRecord) -> list[JobFinding]:
     """Returns the job's findings that drain a node."""
     return [finding for finding in record.findings if takes_out_of_service(finding.action)]
+
+
+def worst_seen(record: JobRecord) -> Seen:
+    """Returns one word for the worst that was seen during a job. "app" is an error that applications usually cause."""
+    if faults_of(record):
+        return "fault"
+    if any(finding.action == "watch" for finding in record.findings):
+        return "watch"
+    return "app" if record.findings else "none"
 
 
 def hardware_answer(record: JobRecord) -> str:

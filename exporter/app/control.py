@@ -21,7 +21,9 @@ from exporter.app.control_messages import (
     FinishReset,
     HealthQuery,
     History,
+    JobEnded,
     Jobs,
+    JobStarted,
     Pause,
     Removed,
     Reply,
@@ -30,6 +32,7 @@ from exporter.app.control_messages import (
 )
 from exporter.app.daemon import Daemon
 from exporter.app.documents import UnknownName, evidence_document, history_document, jobs_document
+from exporter.app.job_requests import record_job
 from exporter.app.logs import log
 from exporter.app.reset import begin_reset, finish_reset
 from exporter.app.sampler import Sampler
@@ -64,7 +67,7 @@ class Client:
         return request
 
     async def answer(self, request: Request, reply: Reply) -> None:
-        if not isinstance(request, HealthQuery):
+        if not isinstance(request, JobStarted | JobEnded | HealthQuery):
             log.info("control request", request=repr(request), uid=self.uid, done=reply.done)
         with suppress(*CONNECTION_ERRORS):
             self._writer.write(json.encode(reply) + b"\n")
@@ -95,6 +98,8 @@ class Controller:
                 await client.answer(
                     request, Reply(True, "", jobs_document(self._sampler.jobs.records(), request.job_id))
                 )
+            elif isinstance(request, JobStarted | JobEnded):
+                await client.answer(request, await record_job(self._sampler, request))
             elif self._resetting.locked() and isinstance(request, Pause | Resume | BeginReset | FinishReset):
                 await client.answer(request, Reply(False, "a reset is in progress; try again when it has ended"))
             elif isinstance(request, BeginReset):

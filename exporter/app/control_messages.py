@@ -10,6 +10,9 @@ LONGEST_NOTE = 1000
 LONGEST_NAME = 200
 # The daemon resumes by itself this long after a reset began, whatever has become of the command.
 RESET_PAUSE_SECONDS = 600
+MAX_JOB_GPUS = 256
+JOB_ID_PATTERN = r"\A[0-9]{1,12}\Z"
+SlurmJobId = Annotated[str, Meta(pattern=JOB_ID_PATTERN)]
 Note = Annotated[str, Meta(max_length=LONGEST_NOTE)]
 Name = Annotated[str, Meta(min_length=1, max_length=LONGEST_NAME)]
 
@@ -88,6 +91,25 @@ class HealthQuery(Struct, tag=True):
     patience_seconds: float
 
 
+class JobStarted(Struct, tag=True):
+    """Tells the daemon that Slurm has given these devices to a job. The hook does not wait for the reply."""
+
+    job_id: SlurmJobId
+    devices: Annotated[tuple[Name, ...], Meta(min_length=1, max_length=MAX_JOB_GPUS)]
+    user: Note = ""
+    uid: Annotated[str, Meta(pattern=r"\A[0-9]{0,12}\Z")] = ""
+    account: Note = ""
+    sluid: Note = ""
+    time_limit_at_seconds: float = 0  # 0 if Slurm does not say
+    may_have_no_cgroup: bool = False
+
+
+class JobEnded(Struct, tag=True):
+    """Tells the daemon that a job has ended, and asks for its totals in one line."""
+
+    job_id: SlurmJobId
+
+
 class Reply(Struct):
     """Says whether the daemon did what was asked, with a message for the person who asked."""
 
@@ -96,4 +118,17 @@ class Reply(Struct):
     document: dict[str, Any] = {}
 
 
-Request = Pause | Resume | Acknowledge | Removed | BeginReset | FinishReset | History | Evidence | Jobs | HealthQuery
+Request = (
+    Pause
+    | Resume
+    | Acknowledge
+    | Removed
+    | BeginReset
+    | FinishReset
+    | History
+    | Evidence
+    | Jobs
+    | HealthQuery
+    | JobStarted
+    | JobEnded
+)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from exporter.app.demo import DemoSurvey
 from exporter.app.features import SURVEYS
+from exporter.app.hook_allocations import HookAllocations
 from exporter.app.page import render_for_evidence
 from exporter.app.usage import UsageMeter
 from exporter.base.clock import current_moment
@@ -82,8 +83,13 @@ class Sampler:
         self._newest: Snapshot | None = None
         self._on_snapshot: Callable[[Snapshot], None] = lambda _: None
         self._background: list[asyncio.Task[None]] = []
+        self.hook_allocations = HookAllocations(config, role, simulated=simulated)
         self.context = SurveyContext(
-            self._one_shots, self._recent_snapshot, lambda gpu: self._reader.occupancy(gpu), for_a_person
+            self._one_shots,
+            self._recent_snapshot,
+            lambda gpu: self._reader.occupancy(gpu),
+            for_a_person,
+            self.hook_allocations.job_ids,
         )
         self.surveys = Schedule(survey(self.context) for survey in ((DemoSurvey,) if simulated else SURVEYS))
 
@@ -160,8 +166,16 @@ class Sampler:
         self._is_outdated = True
         return await self.snapshot()
 
+    async def read_now(self) -> None:
+        """Waits for the reading that is under way, or else for a new one, however recent the last is."""
+        await self.first_snapshot()
+        if self._latest and self._latest[1].done():
+            self._is_outdated = True
+        await self.snapshot()
+
     def with_surveys(self, snapshot: Snapshot) -> Snapshot:
         records, statuses = self.surveys.current()
+        records = self.hook_allocations.added_to(records)
         if self.publisher_records:
             records += self.publisher_records()
         return replace(
@@ -174,6 +188,10 @@ class Sampler:
     async def refresh_allocations(self) -> None:
         """Asks who holds each GPU now, and announces the last reading again with the answer."""
         await self.surveys.take_now(AllocationSurvey.name)
+        self.announce_again()
+
+    def announce_again(self) -> None:
+        """Announces the last reading again, with what is known now of its owners."""
         if self._newest:
             self._announce(self.with_surveys(self._newest))
 
@@ -239,6 +257,7 @@ class Sampler:
         self._reader.stop()
         await asyncio.gather(self._pool.close(), self._one_shots.pool.close(grace_seconds), self._data_path.close())
         await self.health.close()
+        await self.hook_allocations.close()
 
     @property
     def paused_until(self) -> float:
@@ -324,6 +343,7 @@ class Sampler:
         if self._tracker.debouncer.awaits_confirmation:
             # An answer that the source has kept cannot confirm itself.
             self._reader.forget_answers()
+        self.hook_allocations.look_if_due(config)
         path = self._data_path_poll = self._start_data_path_poll(config.sampling.deadline)
 
         async def run() -> Snapshot:

@@ -3,11 +3,14 @@
 import os
 import sys
 from argparse import Namespace
+from contextlib import closing
 
 from exporter.cli.client import NoAnswer, ask_until, fetch_health, fetch_health_over_socket
-from exporter.config.schema import DEFAULT_PORT
+from exporter.cli.job_report import JobReport
+from exporter.config.schema import DEFAULT_CONTROL_SOCKET, DEFAULT_PORT
 from exporter.slurm.decision import Context
-from exporter.slurm.hook import Hook
+from exporter.slurm.hook import Hook, log_line
+from exporter.slurm.job import job_ended, job_started
 from exporter.slurm.settings import Settings, load_settings
 from exporter.slurm.verdict import Verdict
 
@@ -24,25 +27,48 @@ def run(options: Namespace) -> int:
     # The client's TLS reads SSL_CERT_FILE from here.
     os.environ.update(settings.environment)
     context = "timer" if options.nhc else CONTEXTS.get(os.environ.get("SLURM_SCRIPT_CONTEXT", ""), "timer")
-    seconds = settings.wait_seconds
-    if options.nhc or context != "timer":
-        seconds = min(seconds, LONGEST_WAIT_IN_NHC if options.nhc else LONGEST_WAIT_AROUND_A_JOB)
-
-    def is_settled(verdict: Verdict) -> bool:
-        may_pass = context == "prolog" and verdict.health == "good" and verdict.unconfirmed
-        return verdict.health != "unknown" and not may_pass
-
-    hook = Hook(settings, context, ask_until(lambda timeout: _ask(settings, timeout), is_settled, seconds))
     if options.nhc:
-        is_ok, message = hook.run_for_nhc()
+        is_ok, message = Hook(settings, context, _verdict(settings, context, LONGEST_WAIT_IN_NHC)).run_for_nhc()
         print(message)
+    elif context == "timer":
+        is_ok = Hook(settings, context, _verdict(settings, context, settings.wait_seconds)).run()
     else:
-        is_ok = hook.run()
+        is_ok = _run_around_a_job(settings, context)
     if options.shim:
         # Python would spend a tenth of a Prolog's time on freeing its memory.
         sys.stdout.flush()
         os._exit(SHIM_OFFSET + (0 if is_ok else 1))
     return 0 if is_ok else 1
+
+
+def _run_around_a_job(settings: Settings, context: Context) -> bool:
+    """Runs the hook as a Prolog or an Epilog, and tells the daemon of the job. Returns False if it must exit with 1."""
+    path = settings.socket or DEFAULT_CONTROL_SOCKET
+    ended = job_ended(os.environ)
+    request = job_started(os.environ, settings.node) if context == "prolog" else ended
+    with closing(JobReport(path, request)) as report:
+        report.send()
+        verdict = _verdict(settings, context, LONGEST_WAIT_AROUND_A_JOB)
+        report.send()  # The daemon may have started meanwhile.
+        is_ok = Hook(settings, context, verdict).run()
+        if context == "epilog" and (totals := report.reply()):
+            log_line(totals, settings)
+    if context == "prolog" and request and not is_ok:
+        # No Epilog may come for a job that is turned away.
+        with closing(JobReport(path, ended)) as report:
+            report.send()
+    return is_ok
+
+
+def _verdict(settings: Settings, context: Context, longest_wait_seconds: int) -> Verdict:
+    """Asks the daemon until it has a verdict, or until WAIT or this limit has passed."""
+
+    def is_settled(verdict: Verdict) -> bool:
+        may_pass = context == "prolog" and verdict.health == "good" and verdict.unconfirmed
+        return verdict.health != "unknown" and not may_pass
+
+    seconds = min(settings.wait_seconds, longest_wait_seconds)
+    return ask_until(lambda timeout: _ask(settings, timeout), is_settled, seconds)
 
 
 def _ask(settings: Settings, seconds: float) -> Verdict:

@@ -28,6 +28,7 @@ class SurveyContext(NamedTuple):
     recent_snapshot: Callable[[], Awaitable[Snapshot]]
     occupancy: Callable[[str], Awaitable[Outcome[Occupancy]]]
     for_a_person: bool
+    hook_job_ids: Callable[[], set[str]] = set  # the jobs whose allocation the Slurm hook has reported
 
     @property
     def checks_callers_home(self) -> bool:

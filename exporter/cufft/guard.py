@@ -75,7 +75,7 @@ class Guard:
             _skip(gpu, "allocation_unknown", "this node runs pods, and owners.kubelet_socket is not set")
 
     async def _require_no_slurm_job(self, gpu: GpuStatus) -> None:
-        jobs = await self._ask(SchedulerSource.slurm_jobs, gpu)
+        jobs = await self._ask(SchedulerSource.slurm_jobs, gpu) | self.context.hook_job_ids()
         if jobs and self.context.for_a_person:
             own_job = await self._ask(SchedulerSource.own_slurm_job, gpu)
             # Slurm lists a job's GPUs in this variable, and the probe keeps to them.

@@ -6,7 +6,7 @@ from exporter.config import Config
 from exporter.core.check import CheckResult, check
 from exporter.core.snapshot import Snapshot
 from exporter.owners.ownership import MAX_NAMED, ownership
-from exporter.owners.readings import AllocationsBySource
+from exporter.owners.readings import HOOK, AllocationsBySource
 
 FIXES = {
     "kubelet": "Check owners.kubelet_socket. Only root can open it, and a container needs its folder mounted.",
@@ -34,7 +34,7 @@ def owners(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
         elif unknown:
             message = f"These allocated devices cannot be matched to a GPU: {', '.join(unknown[:MAX_NAMED])}"
             yield CheckResult.of("unknown", message, UNKNOWN_DEVICE_FIX, source, advisory=True)
-        else:
+        elif source != HOOK:  # Its result would come and go with the jobs.
             yield CheckResult.of("ok", f"{len(allocations.held)} allocations", target=source)
     if (left_out := len(found.memory_bytes) - config.owners.max_series) > 0:
         yield CheckResult.of("warn", f"{left_out} owners are left off the page", "Raise owners.max_series.", "series")

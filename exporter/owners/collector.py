@@ -5,7 +5,7 @@ from operator import attrgetter
 from exporter.core.family import FamilyCollector, per_node
 from exporter.core.report import Report
 from exporter.owners.ownership import Holding, ownership_in
-from exporter.owners.readings import AllocationsBySource
+from exporter.owners.readings import HOOK, AllocationsBySource
 from exporter.owners.utilization import utilization_by_holding
 
 OWNER_LABELS = ("source", "user", "slurm_job", "namespace", "pod", "pod_uid", "container", "unit", "pid")
@@ -38,6 +38,12 @@ def _utilization(report: Report) -> dict[tuple[str, ...], float]:
     ratios = utilization_by_holding(report)
     shown = report.derive(_labels_by_holding)
     return {labels: round(ratios[holding], 6) for holding, labels in shown.items() if holding in ratios}
+
+
+def _sources_up(report: Report) -> dict[str, bool]:
+    """Returns whether each source answered. The hook is never asked, so it is neither up nor down."""
+    sources = report.snapshot.find(AllocationsBySource) or AllocationsBySource()
+    return {name: source.answered for name, source in sources.items() if name != HOOK}
 
 
 class OwnerCollector(FamilyCollector):
@@ -73,9 +79,7 @@ class OwnerCollector(FamilyCollector):
         per_node(
             "owner_source_up",
             "1 if the kubelet, or the prolog's folder, could be read.",
-            lambda report: {
-                name: source.answered for name, source in (report.snapshot.find(AllocationsBySource) or {}).items()
-            },
+            _sources_up,
             by=("source",),
         ),
         per_node(

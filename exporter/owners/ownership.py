@@ -104,7 +104,7 @@ def place_of(device: str, places: dict[str, Place]) -> Place | None:
 
 
 def device_places(snapshot: Snapshot, config: Config) -> dict[str, Place]:
-    """Every name that a device may go by, in lower case. A prolog's names start with its kind of file and `#`."""
+    """Every name that a device may go by, in lower case. A number from Slurm follows its kind and `#`."""
     places: dict[str, Place] = {}
     render_nodes: dict[int, Place] = {}
     by_index = config.owners.prolog_numbering == "index"
@@ -129,9 +129,30 @@ def device_places(snapshot: Snapshot, config: Config) -> dict[str, Place]:
     for minor, place in render_nodes.items():
         places |= dict.fromkeys((f"renderd{minor}", f"amd#{minor}", f"any#{minor}"), place)
     if _knows_every_render_node(snapshot):
-        in_order = sorted(render_nodes, key=lambda minor: (render_nodes[minor][0] if by_index else "", minor))
-        for number, minor in enumerate(in_order):
+        by_address = sorted(render_nodes, key=lambda minor: (render_nodes[minor][0], minor))
+        for number, minor in enumerate(by_address if by_index else sorted(render_nodes)):
             places = dict.fromkeys((f"amd#{number}", f"any#{number}"), render_nodes[minor]) | places
+        for number, minor in enumerate(by_address):
+            places[f"rsmi#{number}"] = places[f"full#{number}"] = render_nodes[minor]
+    return places | _detected_nvidia_places(snapshot)
+
+
+def _detected_nvidia_places(snapshot: Snapshot) -> dict[str, Place]:
+    """Returns NVIDIA's whole GPUs by the numbers that Slurm's AutoDetect gives them.
+
+    `nvml` and `full` follow the index, and number each MIG instance in place of its card. `nvidia` follows the minor.
+    """
+    places: dict[str, Place] = {}
+    by_index = {gpu.identity.index: gpu for gpu in snapshot.gpus if gpu.vendor == "nvidia"}
+    extra_numbers = 0
+    for index in sorted(index for index in by_index if index is not None):
+        gpu = by_index[index]
+        places[f"nvidia#{gpu.identity.minor}"] = (gpu.address, "")
+        if gpu.partitions:
+            extra_numbers += len(gpu.partitions) - 1
+        else:
+            number = index + extra_numbers
+            places[f"nvml#{number}"] = places[f"full#{number}"] = (gpu.address, "")
     return places
 
 

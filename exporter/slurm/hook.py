@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
@@ -77,10 +78,10 @@ class Hook:
         if not needs_slurm(situation):
             self._carry_out(decide_without_slurm(situation), situation, file)
             return True
-        from exporter.slurm.return_check import command_for, read_check
+        from exporter.slurm.return_check import read_check
 
         has_lock = self._settings.is_dry_run or self._take_lock()
-        situation = self._situation(file)._replace(return_check=command_for(self._settings, self._verdict))
+        situation = self._situation(file)._replace(return_check=self._return_check)
         if not has_lock:
             situation = situation._replace(why_no_return="another run of the hook is under way")
         with suppress(OSError):
@@ -93,6 +94,12 @@ class Hook:
             return False
         return is_done and not (self._context == "prolog" and decision.keeps_jobs_away)
 
+    @cached_property
+    def _return_check(self) -> str:
+        from exporter.slurm.return_check import command_for
+
+        return command_for(self._settings, self._verdict)
+
     def _situation(self, file: Path) -> Situation:
         settings, saved = self._settings, None
         boots = {self._verdict.boot_id}
@@ -102,9 +109,7 @@ class Hook:
             saved = json.decode(file.read_bytes(), type=DrainRecord)
         situation = Situation(self._context, self._verdict, saved, frozenset(boots - {""}), settings.node)
         if saved:
-            from exporter.slurm.return_check import command_for
-
-            situation = situation._replace(return_check=command_for(settings, self._verdict))
+            situation = situation._replace(return_check=self._return_check)
         why_no_return = "its settings have a mistake" if settings.mistakes else ""
         return situation._replace(drains_on_unknown=settings.drains_on_unknown, why_no_return=why_no_return)
 
@@ -195,10 +200,8 @@ class Hook:
     def _log(self, to: IO[str] | None = None) -> None:
         if not self._is_news():
             return
-        for message in map(printable, self._messages):
-            print(message, file=to)
-            with suppress(CommandError):
-                _output_of([self._settings.logger, "-t", "gpunode-health-check", "--", message], self._settings, 2)
+        for message in self._messages:
+            log_line(message, self._settings, to)
 
     def _is_news(self) -> bool:
         """Returns False if a dry run would only repeat its last decision. A person at a terminal is always told."""
@@ -215,6 +218,14 @@ class Hook:
             file.write_text(decision, errors="replace")
         self._messages = self._messages or [f"dry run: would now leave {self._settings.node} as it is"]
         return True
+
+
+def log_line(message: str, settings: Settings, to: IO[str] | None = None) -> None:
+    """Prints a message, and sends it to the system log if that can be done."""
+    message = printable(message)
+    print(message, file=to)
+    with suppress(CommandError):
+        _output_of([settings.logger, "-t", "gpunode-health-check", "--", message], settings, 2)
 
 
 def _words(state: str, reason: str) -> list[str]:

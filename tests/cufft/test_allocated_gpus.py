@@ -4,16 +4,21 @@ import asyncio
 import json
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
+import msgspec
 import psutil
 import pytest
 import yaml
 
+from exporter.app.hook_allocations import FILE_NAME, SavedJobs
 from exporter.app.sampler import Sampler
 from exporter.app.settings import load_config
 from exporter.cufft.survey import CufftSurvey
+from exporter.owners.hook_jobs import HookJob
+from exporter.owners.readings import Owner
 from tests.rigs.exporter import eventually
 from tests.rigs.files import put
 from tests.rigs.kubelet import kubelet, pod
@@ -167,4 +172,13 @@ def test_the_hardware_report_times_no_plan_beside_another_persons_job(node):
     start_job(node, 7)
     done = node.run("hardware-report", node.configure(), cwd=node.folder)
     assert "cuFFT plans were not timed: allocated." in done.stdout
+    assert node.calls("cu") == []
+
+
+def test_the_probe_keeps_off_a_job_that_only_the_hook_has_reported(node):
+    job = HookJob(Owner("prolog", slurm_job="7"), ("any#0",), started_at=time.monotonic(), time_limit_at=0)
+    boot_id = (node.procfs / "sys/kernel/random/boot_id").read_text().strip()
+    put(node.folder / FILE_NAME, msgspec.json.encode(SavedJobs(boot_id, [job])))
+    probe = daemons_probe(node, health={"state_dir": str(node.folder)})
+    assert (probe.reason, probe.detail) == ("allocated", "Slurm job 7 is on this node")
     assert node.calls("cu") == []

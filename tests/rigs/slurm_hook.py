@@ -99,8 +99,10 @@ class Hook:
         self.install("scontrol", SCONTROL)
         self.settings = {"DRY_RUN": 0, "LOGGER": "true", "WAIT": 0, "STATE_DIR": self.state_dir, "URL": url}
         self.settings |= {"EXPORTER": COMMAND, "SCONTROL": folder / "scontrol", "PATH": f"{folder}:/usr/bin:/bin"}
+        self.settings["SOCKET"] = folder / "no-daemon.sock"
         self.more_settings, self.wrapper = "", []
         self.environment = {"GPUNODE_SETTINGS": str(folder / "settings"), "SLURMD_NODENAME": "n1"}
+        self.environment["SLURM_CONF"] = str(folder / "slurm.conf")
         self.set_node("IDLE")
 
     def install(self, name, script):

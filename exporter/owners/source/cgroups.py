@@ -62,6 +62,13 @@ def parse_cgroups(text: str) -> tuple[Owner, str]:
     return owner, job_cgroup
 
 
+def user_name(uid: str) -> str:
+    """Returns the name of a user, or the uid if it has none. The lookup can hang."""
+    with suppress(KeyError, OverflowError):
+        return units.text(pwd.getpwuid(int(uid)).pw_name)
+    return uid
+
+
 class CgroupSource:
     """Finds the owners of processes in a worker, since looking up a user's name can hang."""
 
@@ -79,7 +86,5 @@ class CgroupSource:
         owner = owner_in_cgroups(optional_text(f"{self._procfs}/{pid}/cgroup"), self._sysfs, self._procfs)
         if not (status := re.search(r"(?m)^Uid:\s+([0-9]+)", optional_text(f"{self._procfs}/{pid}/status"))):
             return None
-        user = uid = owner.uid or status[1]
-        with suppress(KeyError, OverflowError):
-            user = units.text(pwd.getpwuid(int(uid)).pw_name)
-        return replace(owner, user=user, uid=uid)
+        uid = owner.uid or status[1]
+        return replace(owner, user=user_name(uid), uid=uid)

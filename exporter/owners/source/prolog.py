@@ -1,4 +1,4 @@
-"""The files that Slurm prologs write for dcgm-exporter (job ids, one a line) and for AMD's exporter (JSON)."""
+"""The files that Slurm prologs write for dcgm-exporter (job ids, one a line), Jobstats (`JOBID UID`) and AMD (JSON)."""
 
 import re
 import time
@@ -9,13 +9,14 @@ from exporter.base import units
 from exporter.base.files import parse_json, problem, read_small, require_folder, require_listable
 from exporter.base.records import SourceError
 from exporter.config import Config
+from exporter.owners.hook_jobs import SECONDS_TO_START
 from exporter.owners.readings import Allocation, Allocations, Owner
+from exporter.owners.source.cgroups import user_name
 from exporter.owners.source.slurm_cgroups import running_jobs
 
 JOB_ID = re.compile(r"[0-9][0-9_+]{0,30}")
+JOB_LINE = re.compile(rf"({JOB_ID.pattern})(?:\s+([0-9]{{1,10}}))?")
 MAX_FILES = 1024
-# A prolog runs before the job has a cgroup.
-SECONDS_TO_START = 300
 
 
 class PrologSource:
@@ -49,16 +50,32 @@ class PrologSource:
                     problems.append(f"{units.text(path.name)} is left over from job {owner.slurm_job}")
                 else:
                     held.append(Allocation(f"{vendor}#{units.text(path.name)}", owner))
-        return Allocations(tuple(held), tuple(problems))
+        return Allocations(_without_repeats(held), tuple(problems))
+
+
+def _without_repeats(held: list[Allocation]) -> tuple[Allocation, ...]:
+    """Drops the numbered files of a job that also has files named by UUID. Jobstats writes both for each GPU."""
+    named_by_uuid = {allocation.owner for allocation in held if "#GPU-" in allocation.device}
+    kept = []
+    for allocation in held:
+        if not (allocation.owner in named_by_uuid and allocation.device.partition("#")[2].isdecimal()):
+            kept.append(allocation)
+    return tuple(kept)
 
 
 def _parse(path: Path) -> tuple[str, list[Owner]]:
+    """Returns the vendor whose numbering the file's name follows, and the jobs in it."""
     content = read_small(path)
     if content.lstrip().startswith(b"{"):
         fields = parse_json(path, content)
-        vendor, jobs, user = "amd", [str(fields.get("SLURM_JOB_ID", ""))], str(fields.get("SLURM_JOB_USER", ""))
-    else:
-        vendor, jobs, user = "any", content.decode(errors="replace").split(), ""
-    if not all(map(JOB_ID.fullmatch, jobs)):
-        raise problem(path, "does not hold job ids")
-    return vendor, [Owner("prolog", units.text(user), job) for job in jobs[:MAX_FILES]]
+        job, user = str(fields.get("SLURM_JOB_ID", "")), str(fields.get("SLURM_JOB_USER", ""))
+        if not JOB_ID.fullmatch(job):
+            raise problem(path, "does not hold job ids")
+        return "amd", [Owner("prolog", units.text(user), job)]
+    owners = []
+    for line in filter(str.strip, content.decode(errors="replace").splitlines()[:MAX_FILES]):
+        if not (match := JOB_LINE.fullmatch(line.strip())):
+            raise problem(path, "does not hold job ids")
+        job, uid = match.groups("")
+        owners.append(Owner("prolog", user_name(uid) if uid else "", job, uid=uid))
+    return "any", owners

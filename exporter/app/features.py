@@ -14,6 +14,7 @@ from exporter.doctor import feature as doctor
 from exporter.gpus import feature as gpus
 from exporter.health import feature as health
 from exporter.jit_cache import feature as jit_cache
+from exporter.jobs import feature as jobs
 from exporter.kubernetes import feature as kubernetes
 from exporter.owners import feature as owners
 
@@ -24,6 +25,7 @@ FEATURES = (
     cufft.FEATURE,
     doctor.FEATURE,
     owners.FEATURE,
+    jobs.FEATURE,
     dcgm.FEATURE,
     health.FEATURE,
     kubernetes.FEATURE,

@@ -68,7 +68,7 @@ class Sampler:
             config, role, self._on_event, simulated=simulated, render_metrics=render_for_evidence
         )
         self._tracker = self.health.tracker
-        self.jobs = JobService()
+        self.jobs = JobService(config, role, simulated=simulated)
         self._inventory = Inventory(config)
         self._reader = GpuReader(config, self._inventory, self._pool, self.health.add_xids, simulated=simulated)
         self._reader.scan_bus()
@@ -157,6 +157,7 @@ class Sampler:
             await self.health.publish_latest_lines()
             if self._newest and self._newest.find(Health) is not self.health.reported:
                 self._announce(self.with_surveys(self._newest))
+        await self.jobs.wait_until_saved()
         return self._newest or finished
 
     async def fresh_snapshot(self) -> Snapshot:
@@ -181,7 +182,7 @@ class Sampler:
         return replace(
             snapshot,
             for_a_person=self.context.for_a_person,
-            records=(self.health.reported, snapshot.find(DataPath) or DataPath(), *records),
+            records=(self.health.reported, snapshot.find(DataPath) or DataPath(), self.jobs.served, *records),
             sources=(*(status for status in snapshot.sources if not status.is_survey), *statuses),
         )
 
@@ -256,7 +257,7 @@ class Sampler:
         self.surveys.stop()
         self._reader.stop()
         await asyncio.gather(self._pool.close(), self._one_shots.pool.close(grace_seconds), self._data_path.close())
-        await self.health.close()
+        await asyncio.gather(self.health.close(), self.jobs.close())
         await self.hook_allocations.close()
 
     @property
@@ -309,8 +310,8 @@ class Sampler:
             self._reader.watch_xids()
 
     def _announce(self, snapshot: Snapshot) -> None:
-        self._newest = snapshot
-        self._on_snapshot(snapshot)
+        self._newest = self.jobs.with_totals(snapshot, self.config)
+        self._on_snapshot(self._newest)
 
     async def _settle(self) -> None:
         """Waits until no reading is under way."""

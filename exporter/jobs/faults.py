@@ -1,0 +1,67 @@
+"""Adds to a job the findings that began while it held their GPU, and counts their incidents."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from exporter.health.causes import grouped
+from exporter.health.history import REPEAT_OFFENDER
+from exporter.health.rule import EventRule
+from exporter.health.rules import RULES
+from exporter.health.state import NEVER, Finding
+from exporter.jobs.readings import JobFinding
+from exporter.jobs.state import Job
+
+
+def with_faults(job: Job, open_findings: Sequence[Finding]) -> Job:
+    """Returns the job with any new findings that hit it, or the same object if there is none."""
+    hits = [finding for finding in open_findings if _hits(finding, job)]
+    if all(_is_recorded(finding, job) for finding in hits):
+        return job
+    faults, counted = job.faults, dict(job.counted)
+    findings = {(finding.name, finding.gpu): finding for finding in job.record.findings}
+    for group in grouped(open_findings):
+        own = [finding for finding in group.findings if finding in hits]
+        if own and not any(_is_counted(finding, job) for finding in own):
+            faults += 1
+        for finding in own:
+            counted[_identity(finding)] = _began_at(finding)
+            findings[finding.name, finding.gpu] = JobFinding(finding.name, finding.gpu, finding.action)
+    return replace(job, faults=faults, counted=counted, record=replace(job.record, findings=tuple(findings.values())))
+
+
+def _hits(finding: Finding, job: Job) -> bool:
+    """Returns True if the finding began, or its event was logged again, while the job held its GPU.
+
+    A finding of the node hits a job that held any GPU.
+    """
+    if finding.name == REPEAT_OFFENDER or finding.tracking.predates_exporter:
+        return False
+    times = [_began_at(finding)]
+    if isinstance(RULES.get(finding.name), EventRule):
+        times.append(finding.tracking.last_seen_boot_seconds)
+    for gpu, span in job.spans.items():
+        if finding.gpu not in ("", gpu):
+            continue
+        for at in times:
+            if span.from_boot_seconds < at and (span.until_boot_seconds is None or at <= span.until_boot_seconds):
+                return True
+    return False
+
+
+def _is_counted(finding: Finding, job: Job) -> bool:
+    return job.counted.get(_identity(finding)) == _began_at(finding)
+
+
+def _is_recorded(finding: Finding, job: Job) -> bool:
+    """Returns True if the job has this finding with its present action, which a further Xid can make worse."""
+    return _is_counted(finding, job) and JobFinding(finding.name, finding.gpu, finding.action) in job.record.findings
+
+
+def _identity(finding: Finding) -> str:
+    return f"{finding.name} {finding.gpu}"
+
+
+def _began_at(finding: Finding) -> float:
+    since = finding.tracking.since_boot_seconds
+    return NEVER if since is None else since

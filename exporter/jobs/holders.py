@@ -1,0 +1,146 @@
+"""Finds which jobs hold each GPU or partition in a Snapshot. A job appears once, however many sources see it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from exporter.config import Config
+from exporter.core.snapshot import GpuStatus, Snapshot
+from exporter.jobs.state import JobKey
+from exporter.owners.ownership import device_places, place_of
+from exporter.owners.readings import AllocationsBySource, Owner, ProcessOwners
+
+PROCESS = "process"
+WHOLE_CARD = ""
+
+
+@dataclass
+class Device:
+    """The jobs on a card or a partition, each with its pids there."""
+
+    pids: dict[JobKey, list[int]] = field(default_factory=dict)
+    shared_pids: list[int] = field(default_factory=list)  # the jobs' own, but not known to be any one job's
+
+
+@dataclass
+class Presence:
+    """What one Snapshot says of one job."""
+
+    sources: set[str] = field(default_factory=set)
+    gpus: set[str] = field(default_factory=set)
+    user: str = ""
+    account: str = ""
+    pod_uid: str = ""
+
+
+class Holders:
+    """The jobs of one Snapshot, and the devices that they hold.
+
+    `named_pods` gives the pod of each uid that the kubelet has named before.
+    """
+
+    def __init__(self, snapshot: Snapshot, config: Config, named_pods: Mapping[str, JobKey]) -> None:
+        self.jobs: defaultdict[JobKey, Presence] = defaultdict(Presence)
+        self.devices: defaultdict[str, dict[str, Device]] = defaultdict(dict)  # by GPU, and then by partition
+        self._named_pods = named_pods
+        self._owners = snapshot.find(ProcessOwners) or ProcessOwners()
+        self._allocated: defaultdict[str, defaultdict[str, list[tuple[str, Owner]]]]
+        self._allocated = defaultdict(lambda: defaultdict(list))
+        self._find_allocations(snapshot, config)
+        for gpu in snapshot.gpus:
+            if gpu.processes or gpu.address in self._allocated:
+                self._add_card(gpu)
+
+    def _find_allocations(self, snapshot: Snapshot, config: Config) -> None:
+        by_source = snapshot.find(AllocationsBySource) or AllocationsBySource()
+        if not any(allocations.held for allocations in by_source.values()):
+            return
+        places = device_places(snapshot, config)
+        for source, allocations in by_source.items():
+            for allocation in allocations.held:
+                if place := place_of(allocation.device, places):
+                    self._allocated[place[0]][place[1]].append((source, allocation.owner))
+
+    def _add_card(self, gpu: GpuStatus) -> None:
+        """Adds each device of a card. Whoever holds a partitioned card as a whole holds each of its partitions."""
+        allocated = self._allocated[gpu.address]
+        partitions = [str(partition.id) for partition in gpu.partitions or ()]
+        pids: defaultdict[str, list[int]] = defaultdict(list)
+        # The processes of a GPU that cannot be read are those of an earlier reading.
+        for process in gpu.processes if gpu.reading else ():
+            partition = str(process.partition)
+            pids[partition if partition in partitions else WHOLE_CARD].append(process.pid)
+        self._add_device(gpu.address, WHOLE_CARD, allocated[WHOLE_CARD], pids[WHOLE_CARD])
+        for partition in partitions:
+            allocations = allocated[partition] + allocated[WHOLE_CARD]
+            self._add_device(gpu.address, partition, allocations, pids[partition] or pids[WHOLE_CARD])
+
+    def _add_device(self, gpu: str, partition: str, allocations: list[tuple[str, Owner]], pids: list[int]) -> None:
+        device = Device()
+
+        def add(key: JobKey, source: str, owner: Owner) -> None:
+            device.pids.setdefault(key, [])
+            presence = self.jobs[key]
+            presence.sources.add(source)
+            presence.gpus.add(gpu)
+            presence.user = presence.user or owner.user
+            presence.account = presence.account or owner.account
+
+        pods: dict[JobKey, tuple[str, Owner]] = {}
+        for source, owner in allocations:
+            if owner.slurm_job:
+                add(JobKey(owner.slurm_job), source, owner)
+            elif owner.pod:
+                pods[JobKey("", owner.namespace, owner.pod)] = source, owner
+
+        in_pods: dict[int, Owner] = {}
+        for pid in pids:
+            process_owner = self._owners.get(pid)
+            if process_owner is None:
+                if allocations:
+                    device.shared_pids.append(pid)
+            elif process_owner.slurm_job:
+                add(JobKey(process_owner.slurm_job), PROCESS, process_owner)
+                device.pids[JobKey(process_owner.slurm_job)].append(pid)
+            elif process_owner.pod_uid and pods:
+                in_pods[pid] = process_owner
+            elif process_owner.pod_uid:
+                key = self._named_pods.get(process_owner.pod_uid, JobKey(pod=process_owner.pod_uid))
+                add(key, PROCESS, process_owner)
+                device.pids[key].append(pid)
+
+        # A pod that only runs Slurm's jobs, as slurmd's does, leaves the device to them.
+        if in_pods or not device.pids:
+            for key, (source, owner) in pods.items():
+                add(key, source, owner)
+        if in_pods and len(pods) == 1:
+            (key,) = pods
+            add(key, PROCESS, next(iter(in_pods.values())))
+            device.pids[key] += in_pods
+            if len(uids := {owner.pod_uid for owner in in_pods.values()}) == 1:
+                self.jobs[key].pod_uid = uids.pop()
+        else:
+            device.shared_pids += in_pods
+        if device.pids:
+            self.devices[gpu][partition] = device
+
+
+def unknown_owner_gpus(snapshot: Snapshot, config: Config) -> set[str]:
+    """Returns the GPUs whose processes could not be listed, or have one whose owner has not been looked up yet."""
+    owners = snapshot.find(ProcessOwners) or ProcessOwners()
+    gpus = set()
+    for gpu in snapshot.gpus if config.owners.processes else ():
+        is_listed = gpu.reading is not None and "processes" not in gpu.reading.gaps
+        if not is_listed or any(process.pid not in owners for process in gpu.processes):
+            gpus.add(gpu.address)
+    return gpus
+
+
+def silent_sources(snapshot: Snapshot, config: Config) -> set[str]:
+    """Returns the sources of allocations that have failed, or are configured and have not answered yet."""
+    by_source = snapshot.find(AllocationsBySource) or AllocationsBySource()
+    silent = {source for source, allocations in by_source.items() if not allocations.answered}
+    for source, path in (("kubelet", config.owners.kubelet_socket), ("prolog", config.owners.prolog_dir)):
+        if path and source not in by_source:
+            silent.add(source)
+    return silent

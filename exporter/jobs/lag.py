@@ -1,0 +1,55 @@
+"""Corrects a Snapshot for the surveys of owners, which answer later than the reading that they belong to."""
+
+from msgspec.structs import replace
+
+from exporter.config import Config
+from exporter.core.snapshot import Snapshot
+from exporter.owners.readings import HOOK, Allocations, AllocationsBySource, ProcessOwners
+
+
+def survey_lag_seconds(config: Config) -> float:
+    """Returns the longest time for which the survey of allocations can be out of date while its sources answer."""
+    return config.owners.interval + config.owners.timeout
+
+
+def with_late_answers(previous: Snapshot, snapshot: Snapshot) -> Snapshot | None:
+    """Returns the previous Snapshot with the owners that have since been found for its processes, if there are any.
+
+    Owners are looked up after the reading that first lists a process, and its job must be charged from that reading.
+    """
+    known = previous.find(ProcessOwners) or ProcessOwners()
+    newer = snapshot.find(ProcessOwners) or ProcessOwners()
+    late = {}
+    for gpu in previous.gpus:
+        for process in gpu.processes:
+            if process.pid not in known and process.pid in newer:
+                late[process.pid] = newer[process.pid]
+    if not late:
+        return None
+    # Just after a start, the kubelet has not yet said whose those processes are either.
+    first_answers = {source: answer for source, answer in _allocations(snapshot).items() if source != HOOK}
+    by_source = AllocationsBySource(first_answers | _allocations(previous))
+    return replace(previous, records=(ProcessOwners(known | late), by_source))
+
+
+def hook_job_ids(snapshot: Snapshot) -> set[str]:
+    return {allocation.owner.slurm_job for allocation in _allocations(snapshot).get(HOOK, Allocations()).held}
+
+
+def without_jobs(snapshot: Snapshot, job_ids: set[str]) -> Snapshot:
+    """Returns the Snapshot without the allocations and the processes' owners of these Slurm jobs."""
+    if not job_ids:
+        return snapshot
+    by_source = AllocationsBySource()
+    for source, allocations in _allocations(snapshot).items():
+        held = tuple(allocation for allocation in allocations.held if allocation.owner.slurm_job not in job_ids)
+        by_source[source] = replace(allocations, held=held)
+    owners = ProcessOwners(snapshot.find(ProcessOwners) or {})
+    for pid, owner in owners.items():
+        if owner and owner.slurm_job in job_ids:
+            owners[pid] = None
+    return replace(snapshot, records=(by_source, owners))
+
+
+def _allocations(snapshot: Snapshot) -> AllocationsBySource:
+    return snapshot.find(AllocationsBySource) or AllocationsBySource()

@@ -11,7 +11,9 @@ from pathlib import Path
 from drains import drain_panels
 from findings import ACTION_COLUMN, GRAVE, findings
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
-from panels import BAD, DOUBTFUL, GOOD, UNKNOWN, board, coloured, graph, matrix, number, rows
+from jobs import job_panels, job_variables
+from panels import BAD, DOUBTFUL, GOOD, UNKNOWN, board, coloured, graph, matrix, number, query_variable, rows
+from usage import usage_panels
 
 NODE = 'instance="$instance"'
 STATUS_COLUMN = coloured({0: ("ok", GOOD), 1: ("warn", DOUBTFUL), 2: ("error", BAD), 3: ("unknown", UNKNOWN)})
@@ -260,13 +262,9 @@ def caches():
 
 def shared_gpus():
     shares = "(owner_gpu:gpunode_gpu_share:ratio < 0.999)"
-    measured = "gpunode_gpu_owner_utilization_ratio"
     by_basis = {
-        "measured": f"{measured} and on (job, instance, gpu, source) {shares}",
-        "even split, not measured": (
-            f'{shares} * on (job, instance, gpu) group_left () gpunode_gpu_utilization_ratio{{engine="compute"}} '
-            f"unless on (job, instance, gpu, source) {measured}"
-        ),
+        "measured": f"owner_gpu:gpunode_measured_use:ratio and on (job, instance, gpu) {shares}",
+        "even split, not measured": f"owner_gpu:gpunode_unmeasured_use:ratio and {shares}",
         "SM activity of the MIG instance": (
             "owner_partition:gpunode_gpu_owner_info:max * on (job, instance, gpu, partition) group_left () "
             'gpunode_gpu_partition_activity_ratio{unit="sm"}'
@@ -303,11 +301,12 @@ def owners():
         "count(count by (instance, gpu) (gpunode_gpu_owner_info))",
         width=12,
     )
+    yield from usage_panels()
     yield rows("Idle GPUs and their owners", f"A row for each owner of such a GPU. {ABOUT_USERS}", idle, width=24)
     who = "{{user}}{{namespace}} ({{source}})"
     yield graph(
         "GPUs by owner",
-        "Used (process) or held (kubelet, prolog). A shared GPU is split evenly, and a partition counts by its memory. "
+        "Each owner counts once, under one source. A shared GPU is split evenly, and a partition counts by its memory. "
         + ABOUT_USERS,
         "short",
         {who: or_unnamed("owner:gpunode_gpus:sum")},
@@ -331,19 +330,21 @@ def owners():
     yield graph("Memory by user", f"Of their processes, for the twenty who use most. {ABOUT_USERS}", "bytes", memory)
 
 
+ONE_NODE = [query_variable("instance", "Node", "label_values(gpunode_gpus_expected, instance)")]
 DASHBOARDS = {
-    "fleet": (fleet, "Fleet", "What needs attention, and how the fleet is used. It needs the recording rules.", False),
-    "node": (node, "Node", "One node's GPUs and data path.", True),
-    "interconnect": (interconnect, "Interconnect", "XGMI, NVLink and PCIe on one node.", True),
-    "caches": (caches, "Caches and doctor", "JIT caches, the cuFFT probe and the checks of one node.", True),
-    "owners": (owners, "Owners", "Who uses and holds GPUs. It needs the recording rules.", False),
+    "fleet": (fleet, "Fleet", "What needs attention, and how the fleet is used. It needs the recording rules.", []),
+    "node": (node, "Node", "One node's GPUs and data path.", ONE_NODE),
+    "interconnect": (interconnect, "Interconnect", "XGMI, NVLink and PCIe on one node.", ONE_NODE),
+    "caches": (caches, "Caches and doctor", "JIT caches, the cuFFT probe and the checks of one node.", ONE_NODE),
+    "owners": (owners, "Owners", "Who uses and holds GPUs. It needs the recording rules.", []),
+    "job": (job_panels, "Job", "One Slurm job or pod: its GPUs, its totals and its findings.", job_variables()),
 }
 
 
 def main():
     stale = []
-    for name, (make_panels, title, description, per_node) in DASHBOARDS.items():
-        dashboard = board(name, title, description, per_node=per_node)
+    for name, (make_panels, title, description, variables) in DASHBOARDS.items():
+        dashboard = board(name, title, description, variables)
         for panel_id, panel in enumerate(make_panels(), 1):
             dashboard.with_panel(panel.id(panel_id))
         document = json.loads(JSONEncoder().encode(dashboard.build()))

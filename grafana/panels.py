@@ -9,7 +9,13 @@ NODE_LINK = "/d/gpunode-node?var-instance=${__data.fields.instance}&${datasource
 GOOD, DOUBTFUL, BAD, UNKNOWN = "green", "orange", "red", "#808080"
 
 
-def board(name, title, description, *, per_node):
+def query_variable(name, label, query):
+    """Returns a variable whose choices come from a query, and follow the time range."""
+    variable = dashboard.QueryVariable(name).label(label).datasource(SOURCE).query(query)
+    return variable.sort(model.VariableSort.ALPHABETICAL_ASC).refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+
+
+def board(name, title, description, variables):
     links = dashboard.DashboardLink("GPU nodes").type(model.DashboardLinkType.DASHBOARDS).tags(["gpunode"])
     built = (
         dashboard.Dashboard(f"GPU nodes / {title}")
@@ -21,10 +27,8 @@ def board(name, title, description, *, per_node):
         .link(links.include_vars(True).keep_time(True))
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
     )
-    if per_node:
-        nodes = dashboard.QueryVariable("instance").label("Node").datasource(SOURCE)
-        nodes.query("label_values(gpunode_gpus_expected, instance)").sort(model.VariableSort.ALPHABETICAL_ASC)
-        built.with_variable(nodes.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED))
+    for variable in variables:
+        built.with_variable(variable)
     return built
 
 
@@ -78,6 +82,11 @@ def coloured(words):
     return {"mappings": [model.ValueMap(options=results)], "custom.cellOptions": cells, "custom.width": 80}
 
 
+def links_to(title, url):
+    """Returns the properties of a column whose cells are links."""
+    return {"links": [{"title": title, "url": url}]}
+
+
 def sentences(by_value, by_pattern):
     """The properties of a column that shows a sentence for each value, or else that of the first pattern to match."""
     mappings = [model.ValueMap(options={value: model.ValueMappingResult(text) for value, text in by_value.items()})]
@@ -113,7 +122,7 @@ def rows(
     for name, properties in columns.items():
         if properties:
             panel.override_by_name(name, _properties(properties))
-    return panel.override_by_name("instance", _properties({"links": [{"title": "Open the node", "url": NODE_LINK}]}))
+    return panel.override_by_name("instance", _properties(links_to("Open the node", NODE_LINK)))
 
 
 def matrix(title, description, expression, unit):

@@ -17,6 +17,9 @@ route:
     # So do these two, which come together.
     - matchers: [alertname=~"GpuExporterBlind|GpuVerdictUnknown"]
       group_by: [component]
+    # This is for the job's owner. Give it a receiver that can reach them by the label user, account or namespace.
+    - matchers: [alertname="GpuJobStalled"]
+      group_by: [alertname, slurm_job, namespace, pod]
     - matchers: [component="gpunode", severity="critical", follows=""]
       receiver: pager
       # A group is sent again whenever a member begins or ends, so each page has its own.

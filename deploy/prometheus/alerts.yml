@@ -348,6 +348,32 @@ groups:
           runbook: docs/runbook.md#gpustraggler
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpustraggler'
 
+      # It fires once for a job, when every one of its GPUs is stalled. The user and the account are there to route by.
+      - alert: GpuJobStalled
+        expr: >-
+          (count by (job, slurm_job, namespace, pod) (job_gpu:gpunode_stalled:group)
+            == count by (job, slurm_job, namespace, pod) (job_gpu:gpunode_share:max2m))
+          * on (job, slurm_job, namespace, pod) group_left (user, account) sgn(topk by (job, slurm_job, namespace, pod) (1,
+            3 * last_over_time(gpunode_job_info{user!="", account!=""}[2m])
+            or 2 * last_over_time(gpunode_job_info{user!=""}[2m])
+            or 2 * last_over_time(gpunode_job_info{account!=""}[2m])
+            or group by (job, slurm_job, namespace, pod) (job_gpu:gpunode_stalled:group)))
+        for: 15m
+        labels: {severity: warning, component: gpunode}
+        annotations:
+          summary: >-
+            {{ with $labels.slurm_job }}Job {{ . }}{{ else }}Pod {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.pod }}{{ end }}
+            {{- with $labels.user }} of {{ . }}{{ end }} seems to hang on its {{ $value }} GPUs
+          description: |-
+            {{- $job := printf "job=%q, slurm_job=%q, namespace=%q, pod=%q" $labels.job $labels.slurm_job $labels.namespace $labels.pod -}}
+            Cause: its GPUs are fully busy at low power and exchange no data, as in a hung collective
+            {{- range printf "topk(5, group by (instance) (job_gpu:gpunode_share:max2m{%s}))" $job | query | sortByLabel "instance" }}
+            Node: {{ .Labels.instance }}
+            {{- end }}
+            Next step: Tell the job's owner to check its output, and to cancel it if it makes no progress. The nodes need no drain.
+          runbook: docs/runbook.md#gpujobstalled
+          runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpujobstalled'
+
       # In this and the next two, both ends of one link are one warning.
       - alert: GpuFaultWatched
         expr: >-
@@ -763,6 +789,73 @@ groups:
           gpu:gpunode_busy_power_watts:avg10m
           / on (job, instance, model) group_left () quantile by (job, instance, model) (0.5, gpu:gpunode_busy_power_watts:avg10m)
           and gpu:gpunode_busy_clock_to_median:ratio
+
+  # A GPU that waits in a collective runs a kernel that only polls. It is fully busy, but draws little and moves no data.
+  - name: gpunode-stalled-jobs
+    rules:
+      # The 2 minutes keep a failed scrape from restarting the alert's wait.
+      - record: job_gpu:gpunode_share:max2m
+        expr: >-
+          max by (job, instance, gpu, slurm_job, namespace, pod) (max_over_time(gpunode_job_gpu_share_ratio[2m]))
+
+      # Power is compared with the limit in force, so a card at a low cap is not at low power.
+      - record: gpu:gpunode_busy_without_work:group
+        expr: >-
+          group by (job, instance, gpu) (
+            min_over_time(gpunode_gpu_utilization_ratio{engine="compute"}[5m]) > 0.95
+            and on (job, instance, gpu) max_over_time(gpunode_gpu_power_watts[5m]) < 0.4 * min_over_time(gpunode_gpu_power_limit_watts[5m])
+            unless on (job, instance, gpu) avg_over_time(gpunode_gpu_utilization_ratio{engine="memory"}[5m]) >= 0.05
+            unless on (job, instance, gpu) avg_over_time(gpunode_gpu_throttle_active{reason=~"power_.*|.*thermal|.*slowdown"}[5m]) > 0.5
+            unless on (job, instance, gpu) avg_over_time(gpunode_gpu_pcie_receive_bytes_per_second[5m]) > 1e8
+            unless on (job, instance, gpu) avg_over_time(gpunode_gpu_pcie_transmit_bytes_per_second[5m]) > 1e8
+          )
+
+      # Each GPU's busiest link. A link that is down says nothing, since a card with no bridge has only such links.
+      - record: gpu:gpunode_busiest_link_bytes:rate5m
+        expr: >-
+          max by (job, instance, gpu) (
+            rate(gpunode_link_transmit_bytes_total[5m]) + rate(gpunode_link_receive_bytes_total[5m]) unless gpunode_link_up == 0
+          )
+
+      # The busiest RDMA port beside each GPU, and with no gpu label the busiest of the node's other ports.
+      # A port that is up and has no counters may be busy, and so counts as infinitely busy.
+      - record: gpu:gpunode_busiest_rdma_port_bytes:rate5m
+        expr: >-
+          max by (job, instance, gpu) (
+            (rate(gpunode_rdma_port_transmit_bytes_total[5m]) + rate(gpunode_rdma_port_receive_bytes_total[5m])
+              or (gpunode_rdma_port_up == 1) * Inf)
+            * on (job, instance, device, port) group_left (gpu) topk by (job, instance, device, port) (1,
+              last_over_time(gpunode_rdma_port_info[2m])
+              or on (job, instance, device, port) (count_over_time(gpunode_rdma_port_transmit_bytes_total[5m]) > bool 0 or gpunode_rdma_port_up))
+          )
+
+      # The GPUs that exchange no data. A GPU with RDMA ports beside it ignores those of other GPUs, which other jobs may use.
+      - record: gpu:gpunode_busy_without_traffic:group
+        expr: >-
+          gpu:gpunode_busy_without_work:group
+          unless gpu:gpunode_busiest_link_bytes:rate5m > 1e5
+          unless gpu:gpunode_busiest_rdma_port_bytes:rate5m > 1e5
+          unless on (job, instance) gpu:gpunode_busiest_rdma_port_bytes:rate5m{gpu=""} > 1e5
+          unless (gpu:gpunode_busy_without_work:group
+            and on (job, instance) gpu:gpunode_busiest_rdma_port_bytes:rate5m > 1e5
+            unless gpu:gpunode_busiest_rdma_port_bytes:rate5m)
+
+      # No traffic means something only where it is counted: on links if the job has another GPU on the node, or on
+      # RDMA ports if it has another node. The load of a shared card may be another job's.
+      - record: job_gpu:gpunode_stalled:group
+        expr: >-
+          group by (job, instance, gpu, slurm_job, namespace, pod) (
+            job_gpu:gpunode_share:max2m > 0.999
+            and on (job, instance, gpu) gpu:gpunode_busy_without_traffic:group
+            and (
+              job_gpu:gpunode_share:max2m
+              and on (job, instance, gpu) gpu:gpunode_busiest_link_bytes:rate5m
+              and ignoring (gpu) count without (gpu) (job_gpu:gpunode_share:max2m) > 1
+              or job_gpu:gpunode_share:max2m
+              and on (job, instance) gpu:gpunode_busiest_rdma_port_bytes:rate5m
+              and ignoring (instance, gpu) count without (instance) (group without (gpu) (job_gpu:gpunode_share:max2m)) > 1
+            )
+          )
 
   # Each finding's next step at its usual action, and a general one for each action.
   # The rest of this file is written by scripts/generate.py.

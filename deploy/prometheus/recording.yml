@@ -39,34 +39,76 @@ groups:
             > on (job, instance, gpu) gpunode_gpu_memory_total_bytes
             or on (job, instance, gpu) gpunode_gpu_memory_total_bytes)
           or max by (job, instance, gpu) (gpunode_gpu_owner_info{partition=""})
+      # One series for each owner, however many sources see it. A Slurm job keeps its process's series, unless only the
+      # prolog knows its partition. A pod's process has only ids, and gives way to the kubelet's name for the pod.
+      - record: owner_partition:gpunode_distinct_owner:group
+        expr: >-
+          group by (job, instance, gpu, partition, source, user, slurm_job, namespace, pod, unit) (
+            topk by (job, instance, gpu, partition, slurm_job) (1,
+              gpunode_gpu_owner_info{slurm_job!="", source="process"}
+              unless (gpunode_gpu_owner_info{partition=""}
+                and on (job, instance, gpu, slurm_job) gpunode_gpu_owner_info{partition!=""})
+              or on (job, instance, gpu, partition, slurm_job) gpunode_gpu_owner_info{slurm_job!="", source!="process", user!=""}
+              or on (job, instance, gpu, partition, slurm_job) gpunode_gpu_owner_info{slurm_job!="", source!="process"})
+            or gpunode_gpu_owner_info{source="kubelet"})
+          or group by (job, instance, gpu, partition, source, user, namespace, pod, unit, pod_uid) (
+            topk by (job, instance, gpu, partition, pod_uid) (1, gpunode_gpu_owner_info{source="process", slurm_job="", pod_uid!=""})
+            unless on (job, instance, gpu) gpunode_gpu_owner_info{source="kubelet"})
+          or group by (job, instance, gpu, partition, source, user, namespace, pod, unit, container) (
+            gpunode_gpu_owner_info{source!="kubelet", slurm_job="", pod_uid=""})
       - record: owner_partition:gpunode_gpu_owner_info:max
-        expr: max by (job, instance, gpu, partition, source, user, slurm_job, namespace, pod, unit) (gpunode_gpu_owner_info)
+        expr: max without (pod_uid, container) (owner_partition:gpunode_distinct_owner:group)
       # What is shared counts for each of its owners in equal parts.
+      - record: owner_gpu:gpunode_claimed_share:ratio
+        expr: >-
+          sum without (partition, pod_uid, container) (owner_partition:gpunode_distinct_owner:group
+          / on (job, instance, gpu, partition) group_left ()
+            count by (job, instance, gpu, partition) (owner_partition:gpunode_distinct_owner:group)
+          * on (job, instance, gpu, partition) group_left () partition:gpunode_gpu_share:ratio)
+      # An owner whose partition is not known claims the whole card, so the claims are scaled down to one card.
       - record: owner_gpu:gpunode_gpu_share:ratio
         expr: >-
-          sum without (partition) (owner_partition:gpunode_gpu_owner_info:max
-          / on (job, instance, gpu, partition, source) group_left ()
-            count by (job, instance, gpu, partition, source) (owner_partition:gpunode_gpu_owner_info:max)
-          * on (job, instance, gpu, partition) group_left () partition:gpunode_gpu_share:ratio)
+          owner_gpu:gpunode_claimed_share:ratio / on (job, instance, gpu) group_left ()
+          clamp_min(sum by (job, instance, gpu) (owner_gpu:gpunode_claimed_share:ratio), 1)
       - record: owner:gpunode_gpus:sum
         expr: sum by (source, user, namespace) (owner_gpu:gpunode_gpu_share:ratio)
-      # By the driver's samples of each process. Where there are none, by each owner's share of the GPU.
-      - record: owner:gpunode_busy_gpus:sum
+      # Each owner's use of a GPU, by the driver's samples of its processes.
+      - record: owner_gpu:gpunode_measured_use:ratio
         expr: >-
-          sum by (source, user, namespace) (gpunode_gpu_owner_utilization_ratio
+          sum by (job, instance, gpu, source, user, slurm_job, namespace, pod, unit) (
+            gpunode_gpu_owner_utilization_ratio{source="process"}
+            unless (gpunode_gpu_owner_utilization_ratio{slurm_job="", pod_uid!=""}
+              and on (job, instance, gpu) gpunode_gpu_owner_info{source="kubelet"})
+            or on (job, instance, gpu, slurm_job)
+              topk by (job, instance, gpu, slurm_job) (1, gpunode_gpu_owner_utilization_ratio{source="prolog"}))
+      # The kubelet's pods divide what was measured for all pods. With no samples, the owners divide the GPU's utilisation.
+      - record: owner_gpu:gpunode_unmeasured_use:ratio
+        expr: >-
+          owner_gpu:gpunode_gpu_share:ratio{source="kubelet"}
+          / on (job, instance, gpu) group_left () sum by (job, instance, gpu) (owner_gpu:gpunode_gpu_share:ratio{source="kubelet"})
+          * on (job, instance, gpu) group_left () sum by (job, instance, gpu) (
+            gpunode_gpu_owner_utilization_ratio{slurm_job="", pod_uid!=""} or 0 * gpunode_gpu_owner_utilization_ratio)
           or (owner_gpu:gpunode_gpu_share:ratio
             * on (job, instance, gpu) group_left () gpunode_gpu_utilization_ratio{engine="compute"}
-            unless on (job, instance, gpu, source) gpunode_gpu_owner_utilization_ratio))
+            unless on (job, instance, gpu) gpunode_gpu_owner_utilization_ratio)
+      - record: owner:gpunode_busy_gpus:sum
+        expr: sum by (source, user, namespace) (owner_gpu:gpunode_measured_use:ratio or owner_gpu:gpunode_unmeasured_use:ratio)
       # The part of that sum which is an even split, and was not measured. Sixths of a card add up to just under 1.
       - record: owner:gpunode_evenly_split_busy_gpus:sum
         expr: >-
-          sum by (source, user, namespace) ((owner_gpu:gpunode_gpu_share:ratio < 0.999)
-          * on (job, instance, gpu) group_left () gpunode_gpu_utilization_ratio{engine="compute"}
-          unless on (job, instance, gpu, source) gpunode_gpu_owner_utilization_ratio)
+          sum by (source, user, namespace) (owner_gpu:gpunode_unmeasured_use:ratio and owner_gpu:gpunode_gpu_share:ratio < 0.999)
+      # A Slurm job's source changes when it opens or closes the GPU, so it is recognised by its id.
       - record: owner_gpu:gpunode_gpu_idle:ratio
         expr: >-
-          owner_gpu:gpunode_gpu_share:ratio and owner_gpu:gpunode_gpu_share:ratio offset 30m
+          (owner_gpu:gpunode_gpu_share:ratio and owner_gpu:gpunode_gpu_share:ratio offset 30m
+            or owner_gpu:gpunode_gpu_share:ratio{slurm_job!=""}
+            and on (job, instance, gpu, slurm_job) owner_gpu:gpunode_gpu_share:ratio offset 30m)
           and on (job, instance, gpu) max_over_time(gpunode_gpu_utilization_ratio{engine="compute"}[30m]) < 0.02
+      # The time, during a job's first 2 minutes. The Owners dashboard tells by it that a name was used for a second run.
+      - record: job:gpunode_starting_timestamp_seconds:max
+        expr: >-
+          time() * group by (job, instance, slurm_job, namespace, pod) (
+            gpunode_job_gpu_seconds_total <= 120 * sum without (gpu) (gpunode_job_gpu_share_ratio))
 
   # The owners of each GPU with a finding, in words and in one series, so that a join to the findings doubles none.
   # alerts.yml records their names.

@@ -86,7 +86,9 @@ def fleet(tmp_path_factory):
             healthy.log(f"NVRM: Xid (PCI:{healthy.addresses[0][:-2]}): 119, pid=3, name=python, Ch 00000008")
             assert healthy.call("ack", "--all", "--false-alarm", healthy.configure()).returncode == 0
             nvidia.fault("error 15", lost)
+            nvidia.set(nvidia.addresses[XID], {"TotalEnergyConsumption": 123_556_789})
             for expression in (
+                "gpunode_job_gpu_energy_joules_total > 0",
                 f'gpu:gpunode_finding_owners:group{{gpu="{lost}"}}',
                 "count(gpu:gpunode_finding_owners:group) == 4",
                 "count(instance:gpunode_rdma_port_transmit_bytes:rate5m) == 2",
@@ -99,13 +101,14 @@ def fleet(tmp_path_factory):
             scrape_with_activity = f"timestamp(gpunode_gpu_partition_activity_ratio) > {time.time()}"
             server.time = eventually(lambda: server.value(scrape_with_activity))
             shown = {name: show(server, name) for name in ("fleet", "owners")}
+            job = show(server, "job", job="4713")
             for node in (nvidia, amd):
                 node.shown = {name: show(server, name, node.instance) for name in ("node", "interconnect", "caches")}
             healthy.shown = {"node": show(server, "node", healthy.instance)}
     finally:
         for node in (nvidia, amd, healthy):
             node.close()
-    return SimpleNamespace(shown=shown, nvidia=nvidia, amd=amd, healthy=healthy)
+    return SimpleNamespace(shown=shown, job=job, nvidia=nvidia, amd=amd, healthy=healthy)
 
 
 def finding_row(fleet, node, gpu):
@@ -251,3 +254,10 @@ def test_the_owners_of_a_finding_are_one_series_that_names_each_once(tmp_path):
             (finding | owner(job, ended, source="prolog") | lost, nobody),
         ],
     )
+
+
+def test_the_job_dashboard_shows_a_jobs_gpu_and_its_finding(fleet):
+    gpu = fleet.nvidia.addresses[XID]
+    assert [(row["gpu"], row["share"]) for row in fleet.job["GPUs of the job"]] == [(gpu, "100%")]
+    findings = {(row["gpu"], row["finding"], row["action"].colour) for row in fleet.job["Findings during the job"]}
+    assert findings == {(gpu, "xid_serious", "red"), ("whole node", "pcie_fatal_error", "red")}

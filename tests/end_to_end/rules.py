@@ -22,7 +22,7 @@ def _input_series(series):
         defaults = "".join(
             f'{label}="{default}", '
             for label, default in (("job", "gpunode"), ("instance", "n1"))
-            if f"{label}=" not in name
+            if not re.search(rf"\b{label}=", name)
         )
         yield {
             "series": name.replace("{", "{" + defaults, 1),
@@ -99,6 +99,25 @@ def busy_gpus(gpus, *, megahertz=1900, watts=690, busy=1, model="H100", labels="
             f'gpunode_gpu_clock_hertz{{{own}, clock="graphics"}}': hertz,
             f"gpunode_gpu_power_watts{{{own}}}": watts,
             f'gpunode_gpu_utilization_ratio{{{own}, engine="compute"}}': busy,
+        }
+    return {name: value for name, value in series.items() if value is not None}
+
+
+def waiting_gpus(
+    gpus, *, node="n1", job='slurm_job="7"', share=1, busy=1, memory=0, watts=130, limit=700, links="5+0x60"
+):
+    """Returns the series of a job's GPUs, by default as in a hung collective. A value of None leaves its series out."""
+    series = {}
+    for gpu in gpus:
+        own = f'instance="{node}", gpu="{gpu}"'
+        series |= {
+            f"gpunode_job_gpu_share_ratio{{{own}, {job}}}": share,
+            f'gpunode_gpu_utilization_ratio{{{own}, engine="compute"}}': busy,
+            f'gpunode_gpu_utilization_ratio{{{own}, engine="memory"}}': memory,
+            f"gpunode_gpu_power_watts{{{own}}}": watts,
+            f"gpunode_gpu_power_limit_watts{{{own}}}": limit,
+            f'gpunode_link_transmit_bytes_total{{{own}, port="0"}}': links,
+            f'gpunode_link_receive_bytes_total{{{own}, port="0"}}': links,
         }
     return {name: value for name, value in series.items() if value is not None}
 

@@ -26,6 +26,7 @@ from tests.end_to_end.rules import (
     minutes,
     promtool_test,
     series_of,
+    waiting_gpus,
 )
 from tests.rigs.exporter import Page, eventually
 from tests.rigs.files import put
@@ -43,7 +44,7 @@ def on_three_nodes(series):
     return {name.replace("{", f'{{instance="{node}", '): value for name, value in series.items() for node in "abc"}
 
 
-FLEET_ALERTS = ("GpuExporterAbsent", "RdmaFabricOutage", "RdmaFabricNeedsWatching")
+FLEET_ALERTS = ("GpuExporterAbsent", "RdmaFabricOutage", "RdmaFabricNeedsWatching", "GpuJobStalled")
 FAULTS = {
     "GpuMissing": finding("gpu_missing", "reboot"),
     "GpuUnresponsive": finding("gpu_unresponsive"),
@@ -60,6 +61,7 @@ FAULTS = {
     "RdmaPortFault": finding("rdma_port_flapping"),
     "DataPathNeedsWatching": finding("pcie_errors_rising", "watch"),
     "GpuStraggler": busy_gpus("A", megahertz=1200) | busy_gpus("BCD"),
+    "GpuJobStalled": waiting_gpus("AB"),
     "GpuNeedsAction": finding("pcie_narrow"),
     "GpuFaultWatched": finding("xgmi_uncorrectable", "watch"),
     "GpuNeedsWatching": finding("inforom_corrupt", "watch"),
@@ -410,10 +412,10 @@ def test_owners_count_by_their_part_of_a_gpu_and_a_newcomer_is_not_idle(tmp_path
 
 
 def test_busy_gpus_are_charged_as_measured_and_an_even_split_is_named(tmp_path):
-    series = {f'gpunode_gpu_utilization_ratio{{gpu="{gpu}", engine="compute"}}': 0.75 for gpu in "ABC"}
+    series = {f'gpunode_gpu_utilization_ratio{{gpu="{gpu}", engine="compute"}}': 0.75 for gpu in "ABCD"}
     held = {"ann": "A", "bob": "A", "cy": "B", "di": "B", "ed": "C"}
     series |= {f'gpunode_gpu_owner_info{{source="process", user="{it}", gpu="{gpu}"}}': 1 for it, gpu in held.items()}
-    series |= {f'gpunode_gpu_owner_info{{source="kubelet", namespace="{it}", gpu="A"}}': 1 for it in "xy"}
+    series |= {f'gpunode_gpu_owner_info{{source="kubelet", namespace="{it}", gpu="D"}}': 1 for it in "xy"}
     for user, ratio in {"ann": 0.75, "bob": 0}.items():
         series[f'gpunode_gpu_owner_utilization_ratio{{source="process", user="{user}", gpu="A"}}'] = ratio
     # Each owner's busy GPUs, and the part of them that is an even split.

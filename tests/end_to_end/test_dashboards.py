@@ -59,6 +59,7 @@ def test_every_metric_label_finding_and_check_that_is_used_is_declared():
     for expression, template in uses:
         names = re.findall(r"[\w:]*gpunode_[\w:]+", expression)
         made = re.findall(r'"(\w+)",\s+"[^"]*",\s+"', expression)  # by label_replace and label_join
+        made += re.findall(r'count_values by \([^)]*\) \("(\w+)"', expression)
         known = {"job", "instance", "follows", *made}.union(*((families | recorded)[name] for name in names))
         assert set(re.findall(r"[\w:]*gpunode_[\w:]+", template)) <= {*families, *recorded}, template
         groups = re.findall(r"(?:by|on|ignoring|group_left) \(([^)]*)\)", expression)
@@ -92,12 +93,13 @@ def test_every_panel_has_data_on_a_node_of_one_vendor(request, vendor, tmp_path)
     put(node.procfs / "7/status", "Uid: 0")
     put(node.procfs / "8/status", "Uid: 4242")
     put(node.procfs / "8/cgroup", "0::/system.slice/vllm.service")
+    put(node.procfs / "7/cgroup", "0::/system.slice/slurmstepd.scope/job_4711/step_0/user/task_0")
     daemon = node.serve(jit_cache={"enabled": True})
     if vendor != "h100":
         node.advance()
 
     def answers(target):
-        return server.query(expression_of(target, daemon.url.removeprefix("http://")))
+        return server.query(expression_of(target, daemon.url.removeprefix("http://"), job="4711"))
 
     def dead_panels():
         return [panel["title"] for panel in PANELS if not any(list(map(answers, panel["targets"])))]
@@ -114,6 +116,9 @@ def test_every_panel_has_data_on_a_node_of_one_vendor(request, vendor, tmp_path)
             'ALERTS{alertname="PcieFault"}',
         )
         eventually(lambda: all(map(server.query, slowest_rules)))
+        if vendor == "h100":
+            node.set(node.addresses[0], {"TotalEnergyConsumption": 123_556_789})
+        eventually(lambda: server.query("gpunode_job_gpu_energy_joules_total > 0"))
         # The node's drain began before the first scrape, and has not ended. test_drain_panels.py fills these.
         assert dead_panels() == ["Drains by finding", "How drains ended", "How findings ended"]
         (by_user,) = (panel["targets"][0] for panel in PANELS if panel["title"] == "Memory by user")

@@ -15,7 +15,7 @@ grafana.standardTransformersRegistry.setInit(() =>
     .map((transformer) => ({id: transformer.id, name: transformer.name, transformation: async () => transformer})));
 const PROPERTIES = [
   'unit', 'min', 'noValue', 'color', 'thresholds', 'mappings', 'links',
-  'custom.cellOptions', 'custom.width', 'custom.minWidth', 'custom.wrapText',
+  'custom.cellOptions', 'custom.width', 'custom.minWidth', 'custom.wrapText', 'custom.hidden',
 ];
 const fieldConfigRegistry = new grafana.FieldConfigOptionsRegistry(() => PROPERTIES.map((id) => ({
   id,

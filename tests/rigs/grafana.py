@@ -14,9 +14,19 @@ def panels_of(dashboard):
     return json.loads((ROOT / f"grafana/dashboards/{dashboard}.json").read_text())["panels"]
 
 
-def expression_of(target, instance):
-    expression = target["expr"].replace("$instance", instance)
-    return expression.replace("$__rate_interval", "1m").replace("$__range", "1h")
+def expression_of(target, instance="", *, job="", namespace=".*", time_range="1h"):
+    """Returns a panel's query with its variables filled in. `job` is a Slurm job's id or a pod's name."""
+    variables = {
+        "instance": instance,
+        "job": job,
+        "namespace": namespace,
+        "__rate_interval": "1m",
+        "__range": time_range,
+    }
+    expression = target["expr"]
+    for name, value in variables.items():
+        expression = expression.replace(f"${name}", value)
+    return expression
 
 
 class Cell(str):
@@ -39,14 +49,15 @@ def _colour_name(code):
     return "red"
 
 
-def show(server, dashboard, instance=""):
+def show(server, dashboard, instance="", job=""):
     """Each panel's rows by its title. A row maps the name of a column, or a legend, to a Cell."""
     require("npm")
     options = ["--ignore-scripts", "--no-package-lock"]
     tools = made_once("grafana-data", lambda folder: run("npm", "install", "--prefix", folder, *options, *PACKAGES))
     panels = panels_of(dashboard)
     for target in (target for panel in panels for target in panel["targets"]):
-        target["series"] = [(labels, str(value)) for labels, value in server.query(expression_of(target, instance))]
+        answers = server.query(expression_of(target, instance, job=job))
+        target["series"] = [(labels, str(value)) for labels, value in answers]
     environment = os.environ | {"NODE_PATH": str(tools / "node_modules")}
     output = run("node", Path(__file__).with_suffix(".js"), input=json.dumps(panels), env=environment)
     shown = {}

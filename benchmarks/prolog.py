@@ -17,9 +17,12 @@ PAUSE_SECONDS = 1.1
 
 def prolog_milliseconds(folder, runs):
     with ExitStack() as stack:
-        server = ours(stack, NvidiaNode(folder / "node"))
+        node = NvidiaNode(folder / "node")
+        server = ours(stack, node)
         hook = Hook(folder / "slurm", f"127.0.0.1:{server.port}")
-        hook.settings |= {"WAIT": 45, "ON_UNKNOWN": "drain"}
+        hook.settings |= {"WAIT": 45, "ON_UNKNOWN": "drain", "SOCKET": node.control_socket}
+        hook.environment |= {"SLURM_JOB_ID": "1", "SLURM_JOB_GPUS": "0,1"}
+        (hook.folder / "gres.conf").write_text("AutoDetect=nvml")
         for _ in range(runs):
             time.sleep(PAUSE_SECONDS)
             started = time.perf_counter()

@@ -6,10 +6,11 @@ A test runs on every version of Slurm if it turns on a reboot or a Prolog, which
 import json
 import re
 import shlex
+import sys
 
 import pytest
 
-from tests.rigs.exporter import COMMAND, eventually
+from tests.rigs.exporter import COMMAND, Page, eventually
 from tests.rigs.files import pci_device, put
 from tests.rigs.nvidia.node import NvidiaNode
 from tests.rigs.slurm_cluster import NEWEST, OLDEST, STABLE, SUITES, Cluster
@@ -406,3 +407,21 @@ def test_an_upgrade_takes_over_what_the_shell_hook_left(node, cluster, old_relea
     check.exit_with(0)
     eventually(waiting.exists)
     assert len(check.starts) == (2 if left == "a failed check" else 1)
+
+
+@on_every_version
+def test_a_job_that_never_opens_its_gpu_holds_it_from_its_prolog_to_its_epilog(node, cluster):
+    def holders():
+        fetch = f"import urllib.request as web; print(web.urlopen('{cluster.daemon.url}/metrics').read().decode())"
+        return set(Page(cluster.run(sys.executable, "-c", fetch)).by(("slurm_job", "gpu"), "gpu_owner_info", source="prolog"))
+
+    # Slurm gives the number 0 for the first line of gres.conf, which is now /dev/nvidia1.
+    for address, minor in zip(node.addresses, (1, 0), strict=True):
+        node.set(address, {"MinorNumber": minor})
+    cluster.start(around_jobs=True, DRY_RUN=1)
+    job = cluster.submit("idle", runs_on=True)
+    cluster.wait_until_started(job)
+    assert eventually(holders) == {("1", node.addresses[0])}
+    job.unlink()
+    assert eventually(lambda: cluster.runs("epilog")) == [0]
+    eventually(lambda: not holders())

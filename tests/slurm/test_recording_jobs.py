@@ -20,6 +20,8 @@ def held(page):
 def test_a_job_is_held_from_its_prolog_to_its_epilog_in_a_dry_run_and_through_a_restart(make_node, hook, monkeypatch):
     monkeypatch.setattr(job_report, "REPLY_SECONDS", PATIENCE_SECONDS)
     node = make_node(NvidiaNode, count=2)
+    for number, address in enumerate(node.addresses):
+        node.set(address, {"Index": number, "MinorNumber": 1 - number})
     put(hook.folder / "gres.conf", "AutoDetect=nvml")
     put(node.folder / "jobs/0", "7")
     put(node.folder / "jobs/1", "7")

@@ -413,7 +413,9 @@ def test_an_upgrade_takes_over_what_the_shell_hook_left(node, cluster, old_relea
 def test_a_job_that_never_opens_its_gpu_holds_it_from_its_prolog_to_its_epilog(node, cluster):
     def holders():
         fetch = f"import urllib.request as web; print(web.urlopen('{cluster.daemon.url}/metrics').read().decode())"
-        return set(Page(cluster.run(sys.executable, "-c", fetch)).by(("slurm_job", "gpu"), "gpu_owner_info", source="prolog"))
+        return set(
+            Page(cluster.run(sys.executable, "-c", fetch)).by(("slurm_job", "gpu"), "gpu_owner_info", source="prolog")
+        )
 
     # Slurm gives the number 0 for the first line of gres.conf, which is now /dev/nvidia1.
     for address, minor in zip(node.addresses, (1, 0), strict=True):

@@ -39,8 +39,13 @@ def test_a_job_is_held_from_its_prolog_to_its_epilog_in_a_dry_run_and_through_a_
     page = daemon.scrape_until(lambda page: page.find("owner_source_up"))
     assert held(page) == [("7", node.addresses[1], "")]
     assert page.labels("gpu_owner_info")["user"] == ""
+    assert page.labels("job_info")["account"] == "physics"
     assert hook.call("epilog") == 0
+    assert hook.said.startswith("job 7: GPU time")
     assert ("7", node.addresses[0], "") in held(daemon.scrape())  # Only the files are left.
+    hook.environment["SLURM_JOB_ID"] = "8"
+    assert hook.call("epilog") == 0
+    assert hook.said == ""
 
 
 def test_an_allocation_ends_with_its_cgroup_or_when_its_prolog_turns_it_away(make_node, hook):

@@ -100,7 +100,7 @@ def _in_json(entries: Iterable[Entry]) -> list[dict[str, object]]:
 
 
 def jobs_document(records: list[JobRecord], job_id: str | None) -> dict[str, object]:
-    """Returns what `jobs --json` prints: the records with this Slurm job id or `namespace/pod`, or else all."""
+    """Returns the records with this Slurm job id or `namespace/pod`, or else all."""
     if job_id is not None:
         records = [record for record in records if job_id in (record.slurm_job, pod_id(record))]
     return {"jobs": records}

@@ -4,6 +4,7 @@ import shutil
 from argparse import Namespace
 
 from msgspec import convert
+from msgspec.structs import asdict
 
 from exporter.app.control_messages import Jobs
 from exporter.base.clock import time_in_words
@@ -23,9 +24,9 @@ def run(options: Namespace) -> int:
         complain(f"this node has no record of {options.job_id}. ID is a Slurm job id, or NAMESPACE/POD")
         return 1
     if options.json:
-        print_json(reply.document)
+        print_json({"jobs": list(map(_json_fields, records))})
     elif options.job_id:
-        # A job that Slurm has requeued can have run here more than once.
+        # An ID has several records if its job ran again after a reboot, or if a new pod took the name.
         for place, record in enumerate(records):
             if place:
                 say()
@@ -35,6 +36,13 @@ def run(options: Namespace) -> int:
     else:
         say("No job is on record.")
     return 0
+
+
+def _json_fields(record: JobRecord) -> dict[str, object]:
+    """Returns the record without its application's Xids, which only inform the answer in words."""
+    fields = asdict(record)
+    del fields["application_xids"]
+    return fields
 
 
 def _print_job(record: JobRecord) -> None:
@@ -52,7 +60,8 @@ def _print_job(record: JobRecord) -> None:
     print_field(
         "Findings", [f"{finding.name} ({finding.action}): {finding.gpu or 'the node'}" for finding in record.findings]
     )
-    if any(finding.action != "none" for finding in record.findings):
+    print_field("App Xids", [f"Xid {code}: {gpu}" for gpu, code in record.application_xids])
+    if record.findings:
         print_field("Details", ["gpunode-exporter history"])
 
 

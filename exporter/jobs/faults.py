@@ -1,5 +1,6 @@
 """Adds to a job the findings that began while it held their GPU, and counts their incidents."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -8,9 +9,12 @@ from exporter.health.causes import grouped
 from exporter.health.history import REPEAT_OFFENDER
 from exporter.health.rule import EventRule
 from exporter.health.rules import RULES
-from exporter.health.state import NEVER, Finding
+from exporter.health.state import NEVER, EventCount, Finding
 from exporter.jobs.readings import JobFinding
 from exporter.jobs.state import Job
+
+# A graphics engine exception, a page fault, and a channel that was stopped after an application's error.
+APPLICATION_XIDS = ("13", "31", "43")
 
 
 def with_faults(job: Job, open_findings: Sequence[Finding]) -> Job:
@@ -30,6 +34,15 @@ def with_faults(job: Job, open_findings: Sequence[Finding]) -> Job:
     return replace(job, faults=faults, counted=counted, record=replace(job.record, findings=tuple(findings.values())))
 
 
+def with_application_xids(job: Job, counts: Sequence[EventCount]) -> Job:
+    """Returns the job with each of these Xids that was last logged while it held the GPU, or else the same object."""
+    for count in counts:
+        xid = count.gpu, int(count.event)
+        if xid not in job.record.application_xids and _held_at(job, count.gpu, count.last_at_boot_seconds):
+            job = replace(job, record=replace(job.record, application_xids=(*job.record.application_xids, xid)))
+    return job
+
+
 def _hits(finding: Finding, job: Job) -> bool:
     """Returns True if the finding began, or its event was logged again, while the job held its GPU.
 
@@ -40,12 +53,15 @@ def _hits(finding: Finding, job: Job) -> bool:
     times = [_began_at(finding)]
     if isinstance(RULES.get(finding.name), EventRule):
         times.append(finding.tracking.last_seen_boot_seconds)
-    for gpu, span in job.spans.items():
-        if finding.gpu not in ("", gpu):
-            continue
-        for at in times:
-            if span.from_boot_seconds < at and (span.until_boot_seconds is None or at <= span.until_boot_seconds):
-                return True
+    return any(_held_at(job, finding.gpu, at) for at in times)
+
+
+def _held_at(job: Job, gpu: str, at_boot_seconds: float) -> bool:
+    """Returns True if the job held this GPU at that time. An empty address stands for any GPU."""
+    for address, span in job.spans.items():
+        until = math.inf if span.until_boot_seconds is None else span.until_boot_seconds
+        if gpu in ("", address) and span.from_boot_seconds < at_boot_seconds <= until:
+            return True
     return False
 
 

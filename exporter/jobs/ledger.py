@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from exporter.base.clock import Moment
 from exporter.config import Config
 from exporter.core.snapshot import GpuStatus, Snapshot
-from exporter.health.state import Health
-from exporter.jobs.faults import with_faults
+from exporter.health.state import Health, State
+from exporter.jobs.faults import APPLICATION_XIDS, with_application_xids, with_faults
 from exporter.jobs.holders import PROCESS, Holders, Presence, silent_sources, unknown_owner_gpus
 from exporter.jobs.lag import hook_job_ids, survey_lag_seconds, with_late_answers, without_jobs
 from exporter.jobs.lifetime import ended, seconds_since_end, with_presence
@@ -59,11 +59,8 @@ class Ledger:
             # Only the hook can say that a job has started again so soon after its Epilog.
             self._apply_reading(snapshot, finished - hook_job_ids(snapshot), config, now)
             self._last = snapshot, now
-        health = snapshot.find(Health)
-        if health and (findings := health.state.open_findings):
-            for job in [*self.table.running.values(), *self._recently_ended(now)]:
-                if (updated := with_faults(job, findings)) is not job:
-                    self.table.store(updated)
+        if health := snapshot.find(Health):
+            self._add_faults(health.state, now)
 
     def end_slurm_job(self, job_id: str, now: Moment) -> JobRecord | None:
         """Ends a Slurm job at its Epilog, and returns its record, or None if it has held no GPU in this boot."""
@@ -89,6 +86,15 @@ class Ledger:
         """Returns all jobs, or else those that have changed since the last call."""
         changed = self.table.take_changes()
         return Saved(self._boot_id, dict(self._marks), tuple(self.table) if is_complete else changed)
+
+    def _add_faults(self, state: State, now: Moment) -> None:
+        findings = state.open_findings
+        xids = [count for count in state.event_counts if count.gpu and count.event in APPLICATION_XIDS]
+        if not (findings or xids):
+            return
+        for job in [*self.table.running.values(), *self._recently_ended(now)]:
+            if (updated := with_application_xids(with_faults(job, findings), xids)) is not job:
+                self.table.store(updated)
 
     def _recently_ended(self, now: Moment) -> Iterator[Job]:
         for job in reversed(self.table.ended.values()):

@@ -14,7 +14,7 @@ class JobFinding(Struct, frozen=True):
 
 
 class JobRecord(Struct, frozen=True):
-    """One job on this node, as `jobs --json` gives it. A total that could not be measured is None."""
+    """One job on this node, as the `jobs` command shows it. A total that could not be measured is None."""
 
     slurm_job: str = ""
     namespace: str = ""
@@ -29,3 +29,4 @@ class JobRecord(Struct, frozen=True):
     energy_joules: float | None = None
     throttled_seconds: float | None = None
     findings: tuple[JobFinding, ...] = ()  # each incident's cause comes before its effects
+    application_xids: tuple[tuple[str, int], ...] = ()  # by GPU and code; these raise no finding

@@ -53,21 +53,22 @@ def worst_seen(record: JobRecord) -> Seen:
     """Returns one word for the worst that was seen during a job. "app" is an error that applications usually cause."""
     if faults_of(record):
         return "fault"
-    if any(finding.action == "watch" for finding in record.findings):
+    if record.findings:
         return "watch"
-    return "app" if record.findings else "none"
+    return "app" if record.application_xids else "none"
 
 
 def hardware_answer(record: JobRecord) -> str:
     """Returns the sentence that answers "Was it the hardware?" for a job, as far as this node knows."""
     if faults := faults_of(record):
         return f"The hardware failed during {job_name(record)}: {finding_in_words(faults[0])}."
-    nothing_seen = f"No hardware fault was seen on this node during {job_name(record)}"
-    for finding in record.findings:
-        if finding.action == "watch":
-            return f"{nothing_seen}, but {finding_in_words(finding)}, which is only watched and may not be the cause."
+    nothing_seen = f"No new hardware fault was seen for {job_name(record)} on this node"
     if record.findings:
-        return f"{nothing_seen}, but {finding_in_words(record.findings[0])}, which usually points at the application."
+        watched = finding_in_words(record.findings[0])
+        return f"{nothing_seen}, but {watched}, which is only watched and may not be the cause."
+    if record.application_xids:
+        gpu, code = record.application_xids[0]
+        return f"{nothing_seen}, but GPU {gpu} logged Xid {code}, which usually points at the application."
     return f"{nothing_seen}, which says nothing about any other node that it ran on."
 
 

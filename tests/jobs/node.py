@@ -63,13 +63,14 @@ class Node:
         self.config = convert({"owners": owner_settings}, Config)
         self.ledger = Ledger(Saved(), "boot")
         self.wall_at_boot = WALL_AT_BOOT
-        self.findings = ()
+        self.findings = self.event_counts = ()
         self.now = None
 
     def read(self, at, *gpus, owners=(), **allocations):
         """Gives the ledger a reading. With `owners=None`, the survey of processes has not answered."""
         self.now = Moment(self.wall_at_boot + at, at)
-        records = [Health(State(STATE_VERSION, findings=tuple(self.findings))), AllocationsBySource(allocations)]
+        state = State(STATE_VERSION, findings=tuple(self.findings), event_counts=self.event_counts)
+        records = [Health(state), AllocationsBySource(allocations)]
         if owners is not None:
             records.append(ProcessOwners(owners))
         self.ledger.update(Snapshot(self.now, gpus, records=tuple(records)), self.config, self.now)

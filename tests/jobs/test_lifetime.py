@@ -2,6 +2,7 @@
 
 import pytest
 
+from exporter.health.state import EventCount
 from exporter.jobs.readings import JobFinding
 from tests.jobs.node import FAILED, UID, WALL_AT_BOOT, A, B, Node, allocated, card, finding, in_pod, slurm, unreadable
 
@@ -172,6 +173,17 @@ def test_a_job_that_an_xid_kills_before_its_second_reading_has_the_xid():
     node.read(100, card(pids=(1,)), owners=ONE)
     node.read(115, card(), owners={1: None})
     assert node.job(1).findings == (JobFinding("xid_serious", A, "reset"),)
+
+
+def test_an_applications_xid_is_recorded_once_for_the_job_that_held_the_gpu_and_is_no_fault():
+    node = Node()
+    node.read(100, card(A, pids=(1,)), card(B), owners=ONE)
+    logged = [(A, "13", 95), (A, "31", 105), (A, "45", 105), (B, "13", 105)]
+    node.event_counts = tuple(EventCount(gpu, code, 1, WALL_AT_BOOT + at, at) for gpu, code, at in logged)
+    node.read(110, card(A), card(B))
+    node.read(120, card(A), card(B))
+    assert node.job(1).application_xids == ((A, 31),)
+    assert node.served()["1"].faults == 0
 
 
 def test_an_incident_counts_once_with_its_effects_and_after_it_has_cleared():

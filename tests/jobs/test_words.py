@@ -34,9 +34,15 @@ def test_a_total_that_was_not_measured_is_not_given_as_zero():
     [
         ((HOT, FELL), f"The hardware failed during job 4711: GPU {GPU} fell off the bus."),
         ((JobFinding("rdma_port_down", "", "drain"),), "failed during job 4711: the node has an RDMA port down."),
-        ((HOT,), f"during job 4711, but GPU {GPU} is slowed down by heat, which is only watched"),
-        ((), "No hardware fault was seen on this node during job 4711, which says nothing about any other node"),
+        ((HOT,), f"on this node, but GPU {GPU} is slowed down by heat, which is only watched"),
+        ((), "No new hardware fault was seen for job 4711 on this node, which says nothing about any other node"),
     ],
 )
 def test_only_a_finding_that_drains_blames_the_hardware(findings, words):
     assert words in hardware_answer(replace(JOB, findings=findings))
+
+
+def test_an_applications_xid_is_the_answer_only_if_there_is_no_finding():
+    crashed = replace(JOB, application_xids=((GPU, 31),))
+    assert hardware_answer(crashed).endswith(f"GPU {GPU} logged Xid 31, which usually points at the application.")
+    assert hardware_answer(replace(crashed, findings=(FELL,))).startswith("The hardware failed")

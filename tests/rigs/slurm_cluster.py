@@ -53,8 +53,8 @@ HealthCheckInterval={interval}
 HealthCheckNodeState=ANY
 SchedulerParameters=nohold_on_prolog_fail,sched_interval=1,batch_sched_delay=0
 SelectType=select/cons_tres
-GresTypes=gpu
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 CPUs=1 Gres=gpu:{gpus}
+GresTypes={gres_types}
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 {resources}
 PartitionName=gpu Nodes=n1 Default=YES State=UP
 """
 # Slurm passes its hooks no environment, so this points the hook at the test's settings, and records each run that ends.
@@ -111,7 +111,7 @@ class Cluster:
         """Starts everything, and waits for an idle node. `slurm` is more of slurm.conf; `settings` are the hook's."""
         folder = self.folder
         host = socket.gethostname().partition(".")[0]
-        config = CONFIG.format(host=host, folder=folder, interval=interval, gpus=len(self.node.addresses)) + slurm
+        config = CONFIG.format(host=host, folder=folder, interval=interval, **self.node_settings()) + slurm
         if around_jobs:
             config += f"\nProlog={folder}/hook\nEpilog={folder}/hook"
         put(folder / "slurm.conf", config)
@@ -131,6 +131,10 @@ class Cluster:
         self.start_slurmd()
         self.wait_for("IDLE")
 
+    def node_settings(self):
+        """What slurm.conf says that the node has."""
+        return {"gres_types": "gpu", "resources": f"CPUs=1 Gres=gpu:{len(self.node.addresses)}"}
+
     def configure(self, **settings):
         """Writes the hook's settings file."""
         settings = {"DRY_RUN": 0, "EXPORTER": COMMAND, "LOGGER": "true", "STATE_DIR": self.folder / "state"} | settings
@@ -141,15 +145,18 @@ class Cluster:
     def start_daemon(self):
         self.daemon = self.node.serve("--web.listen-address=127.0.0.1:19835")
 
-    def start_slurmd(self, *flags):
-        """Starts slurmd with the GPUs that the node has now, as AutoDetect=nvml would find them."""
+    def gres_lines(self):
+        """The lines of gres.conf for the GPUs that the node has now, as AutoDetect=nvml would find them."""
         lines = []
         for gpu in self.node.gpus.values():
             device = self.folder / f"nvidia{gpu['MinorNumber']}"
             device.unlink(missing_ok=True)
             device.symlink_to("/dev/null")
             lines.append(f"Name=gpu File={device}")
-        put(self.folder / "gres.conf", "\n".join(lines))
+        return lines
+
+    def start_slurmd(self, *flags):
+        put(self.folder / "gres.conf", "\n".join(self.gres_lines()))
         self._serve("slurmd", "-D", "-N", "n1", *flags)
 
     def stop_slurmd(self):

@@ -352,8 +352,7 @@ def main():
         for variable in document["templating"]["list"]:
             for key in ("auto", "auto_count", "auto_min"):
                 variable.pop(key, None)
-        # No indentation, since the chart puts all dashboards in one ConfigMap, and kubectl apply limits its size.
-        text = json.dumps(document, sort_keys=True, indent=0) + "\n"
+        text = json.dumps(document, sort_keys=True, indent=1) + "\n"
         path = Path(__file__).with_name("dashboards") / f"{name}.json"
         if "--check" not in sys.argv:
             path.write_text(text)

@@ -196,8 +196,11 @@ def test_the_restricted_values_are_admitted_and_say_what_they_cannot_see(cluster
     for rule in (rule for group in alerts for rule in group["rules"]):
         rule["annotations"]["runbook_url"] = rule["annotations"]["runbook"]
     assert get("prometheusrule")["spec"]["groups"][:2] == alerts
-    fleet = get("configmap", "-dashboards")["data"]["gpunode-fleet.json"]
-    assert fleet == (ROOT / "grafana/dashboards/fleet.json").read_text()
+    dashboards = get("configmap", "-dashboards")["data"]
+    for path in ROOT.glob("grafana/dashboards/*.json"):
+        assert json.loads(dashboards[f"gpunode-{path.name}"]) == json.loads(path.read_text())
+    # kubectl apply copies the ConfigMap into an annotation, and Kubernetes allows 256 KiB for that.
+    assert len(json.dumps(dashboards)) < 240 * 1024
 
     more = f"--set=kernelLog=true,owners.kubelet=true,owners.processes=true,hostNetwork=true,stateHostPath={STATE}"
     notes = cluster.helm("upgrade", "gpus", CHART, *flags, more).stdout

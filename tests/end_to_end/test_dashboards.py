@@ -47,12 +47,6 @@ def test_the_committed_json_is_current():
     assert run(sys.executable, ROOT / "grafana/generate.py", "--check") == ""
 
 
-def test_the_charts_dashboards_fit_in_the_annotation_that_kubectl_apply_writes():
-    """Kubernetes allows 256 KiB. The rest is left for the ConfigMap's metadata and for further escapes."""
-    texts = [path.read_text() for path in ROOT.glob("grafana/dashboards/*.json")]
-    assert len(json.dumps(texts)) < 250 * 1024
-
-
 def test_every_metric_label_finding_and_check_that_is_used_is_declared():
     families = {family.name: set(family.labels) for family in ALL_FAMILIES}
     recorded = {}

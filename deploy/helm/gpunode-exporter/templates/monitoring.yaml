@@ -19,7 +19,8 @@ kind: ConfigMap
 {{- $name := printf "%s-dashboards" (include "gpunode.name" .) }}
 metadata: {{- include "gpunode.metadata" (dict "root" . "name" $name "labels" .Values.dashboards.labels) | nindent 2 }}
 data:
+  {{- /* Without their indentation, the dashboards fit in the 256 KiB annotation that kubectl apply writes. */}}
   {{- range $path, $content := .Files.Glob "files/dashboards/*.json" }}
-  gpunode-{{ base $path }}: {{ toString $content | toJson }}
+  gpunode-{{ base $path }}: {{ toString $content | fromJson | toRawJson | toJson }}
   {{- end }}
 {{- end }}

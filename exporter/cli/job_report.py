@@ -33,10 +33,10 @@ class JobReport:
         else:
             self._connection = connection
 
-    def reply(self) -> str:
+    def reply(self, *, may_wait: bool) -> str:
         """Returns the daemon's message, or an empty string if none comes in time."""
         if self._connection:
-            self._connection.settimeout(REPLY_SECONDS)
+            self._connection.settimeout(REPLY_SECONDS if may_wait else 0)
             with suppress(OSError, DecodeError, UnicodeError):
                 # The daemon writes its short reply at once, so one read has all of it.
                 reply = json.decode(self._connection.recv(MAX_REPLY_BYTES), type=Reply)

@@ -51,7 +51,8 @@ def _run_around_a_job(settings: Settings, context: Context) -> bool:
         verdict = _verdict(settings, context, LONGEST_WAIT_AROUND_A_JOB)
         report.send()  # The daemon may have started meanwhile.
         is_ok = Hook(settings, context, verdict).run()
-        if context == "epilog" and (totals := report.reply()):
+        # A daemon that did not answer for the verdict has had its time, and is not waited for again.
+        if context == "epilog" and (totals := report.reply(may_wait=bool(verdict.document))):
             log_line(totals, settings)
     if context == "prolog" and request and not is_ok:
         # No Epilog may come for a job that is turned away.

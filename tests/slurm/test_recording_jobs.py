@@ -1,6 +1,7 @@
 """The hook tells a real daemon of each job, and no fault of the socket changes what becomes of the job."""
 
 import socket
+import time
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.rigs.amd.node import AmdNode
 from tests.rigs.exporter import PATIENCE_SECONDS
 from tests.rigs.files import put
 from tests.rigs.nvidia.node import NvidiaNode
+from tests.rigs.prometheus import free_address
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "1", "SLURM_JOB_USER": "ann", "SLURM_JOB_ACCOUNT": "physics"}
 
@@ -83,3 +85,15 @@ def test_a_socket_that_does_not_answer_changes_nothing(hook, monkeypatch, socket
         # The second run finds the hung socket's queue full.
         assert [hook.call(context), hook.call(context)] == [0, 0]
     assert (hook.said, hook.calls) == ("", [])
+
+
+def test_an_epilog_does_not_wait_for_the_totals_of_a_daemon_that_gave_no_verdict(hook, monkeypatch):
+    monkeypatch.setattr(job_report, "REPLY_SECONDS", PATIENCE_SECONDS)
+    hook.environment |= JOB
+    hook.settings["URL"] = free_address()
+    with socket.socket(socket.AF_UNIX) as hung:
+        hung.bind(str(hook.settings["SOCKET"]))
+        hung.listen()
+        started = time.monotonic()
+        assert hook.call("epilog") == 0
+    assert time.monotonic() - started < PATIENCE_SECONDS

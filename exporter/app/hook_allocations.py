@@ -74,9 +74,13 @@ class HookAllocations:
         return with_hook(surveyed or AllocationsBySource(), self._allocations), *others
 
     def look_if_due(self, config: Config) -> None:
-        """Starts to compare the jobs with Slurm's cgroups, at most once in `owners.interval`."""
-        now = time.monotonic()
-        is_due = self._jobs and now - self._looked_at >= config.owners.interval
+        """Starts to compare the jobs with Slurm's cgroups, once in `owners.interval`.
+
+        It looks at every call while a new job's cgroup has not been seen, since a short job could otherwise be missed.
+        """
+        now, interval = time.monotonic(), config.owners.interval
+        has_new_job = any(not job.has_had_cgroup and now - job.started_at < interval for job in self._jobs.values())
+        is_due = has_new_job or (self._jobs and now - self._looked_at >= interval)
         if is_due and (self._looking is None or self._looking.done()):
             self._looked_at = now
             self._looking = asyncio.create_task(self._look(config))

@@ -2,6 +2,7 @@
 
 import asyncio
 import stat
+import time
 
 import pytest
 from msgspec.structs import replace
@@ -107,3 +108,22 @@ def test_a_file_of_jobstats_has_one_job_and_its_user_and_one_of_dcgm_exporter_ha
         ("any#2", "12", ""),
     }
     assert found.problems == ("3 does not hold job ids",)
+
+
+def test_the_cgroup_of_a_job_that_starts_between_two_regular_looks_is_seen_at_the_next_reading(node):
+    config = config_of(node, owners={"interval": HOUR})
+    scope = node.sysfs / "fs/cgroup/system.slice/slurmstepd.scope"
+
+    async def run():
+        allocations = HookAllocations(config, "collector", simulated=False)
+        for job_id in ("7", "8"):
+            allocations.add(replace(JOB, owner=Owner("prolog", slurm_job=job_id), started_at=time.monotonic()))
+            (scope / f"job_{job_id}").mkdir(parents=True)
+            allocations.look_if_due(config)
+            await allocations._looking
+        last_look = allocations._looking
+        allocations.look_if_due(config)
+        assert allocations._looking is last_look
+        return [job.has_had_cgroup for job in allocations._jobs.values()]
+
+    assert asyncio.run(run()) == [True, True]

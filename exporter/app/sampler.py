@@ -90,6 +90,7 @@ class Sampler:
             lambda gpu: self._reader.occupancy(gpu),
             for_a_person,
             self.hook_allocations.job_ids,
+            lambda name: self.surveys.take_now(name),
         )
         self.surveys = Schedule(survey(self.context) for survey in ((DemoSurvey,) if simulated else SURVEYS))
 

@@ -21,6 +21,10 @@ EXPIRY_MARGIN_SECONDS = 300
 Records = tuple[object, ...]
 
 
+async def _take_nothing(name: str) -> Records:
+    return ()
+
+
 class SurveyContext(NamedTuple):
     """What a survey may use."""
 
@@ -29,6 +33,7 @@ class SurveyContext(NamedTuple):
     occupancy: Callable[[str], Awaitable[Outcome[Occupancy]]]
     for_a_person: bool
     hook_job_ids: Callable[[], set[str]] = set  # the jobs whose allocation the Slurm hook has reported
+    take_now: Callable[[str], Awaitable[Records]] = _take_nothing  # runs another survey, by its name
 
     @property
     def checks_callers_home(self) -> bool:
@@ -104,11 +109,13 @@ class Schedule:
                 if is_wanted:
                     self._loops[survey.name] = settings, asyncio.create_task(self._repeat(survey, config))
 
-    async def take_now(self, name: str) -> None:
-        """Runs a survey once more, outside its interval, unless it is off."""
+    async def take_now(self, name: str) -> Records:
+        """Runs a survey once more, outside its interval, and returns what it found. One that is off finds nothing."""
         for survey in self._surveys:
             if survey.name == name and survey.interval_seconds(self._config):
                 await self._take(survey, self._config)
+                return self._taken[name].found
+        return ()
 
     def stop(self, *names: str) -> None:
         for name in names or list(self._loops):

@@ -73,7 +73,7 @@ class JobCollector(FamilyCollector):
         per_job(
             "job_hardware_faults_total",
             "Incidents that began on the job's GPUs, or on the node, while it held them or since the last reading "
-            "that saw it.",
+            "that saw it. A finding that is only watched does not count.",
             lambda job: job.faults,
         ),
     )

@@ -1,10 +1,11 @@
-"""Adds to a job the findings that began while it held their GPU, and counts their incidents."""
+"""Adds to a job the findings that began while it held their GPU, and counts the incidents that drain."""
 
 import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from exporter.base.actions import worst
 from exporter.health.causes import grouped
 from exporter.health.history import REPEAT_OFFENDER
 from exporter.health.rule import EventRule
@@ -18,20 +19,26 @@ APPLICATION_XIDS = ("13", "31", "43")
 
 
 def with_faults(job: Job, open_findings: Sequence[Finding]) -> Job:
-    """Returns the job with any new findings that hit it, or the same object if there is none."""
+    """Returns the job with any new findings that hit it, or the same object if there is none.
+
+    A finding that is only watched is recorded, and is not counted as a fault. Each keeps the worst action that it had.
+    """
     hits = [finding for finding in open_findings if _hits(finding, job)]
-    if all(_is_recorded(finding, job) for finding in hits):
+    recorded = {(finding.name, finding.gpu): finding for finding in job.record.findings}
+    if all(_is_up_to_date(finding, recorded.get((finding.name, finding.gpu)), job) for finding in hits):
         return job
     faults, counted = job.faults, dict(job.counted)
-    findings = {(finding.name, finding.gpu): finding for finding in job.record.findings}
-    for group in grouped(open_findings):
-        own = [finding for finding in group.findings if finding in hits]
-        if own and not any(_is_counted(finding, job) for finding in own):
+    for incident in grouped(open_findings):
+        own = [finding for finding in incident.findings if finding in hits]
+        if any(finding.drains for finding in own) and not any(_is_counted(finding, job) for finding in own):
             faults += 1
         for finding in own:
-            counted[_identity(finding)] = _began_at(finding)
-            findings[finding.name, finding.gpu] = JobFinding(finding.name, finding.gpu, finding.action)
-    return replace(job, faults=faults, counted=counted, record=replace(job.record, findings=tuple(findings.values())))
+            if finding.drains:
+                counted[_identity(finding)] = _began_at(finding)
+            before = recorded.get((finding.name, finding.gpu))
+            action = worst(finding.action, before.action) if before else finding.action
+            recorded[finding.name, finding.gpu] = JobFinding(finding.name, finding.gpu, action)
+    return replace(job, faults=faults, counted=counted, record=replace(job.record, findings=tuple(recorded.values())))
 
 
 def with_application_xids(job: Job, counts: Sequence[EventCount]) -> Job:
@@ -69,9 +76,11 @@ def _is_counted(finding: Finding, job: Job) -> bool:
     return job.counted.get(_identity(finding)) == _began_at(finding)
 
 
-def _is_recorded(finding: Finding, job: Job) -> bool:
-    """Returns True if the job has this finding with its present action, which a further Xid can make worse."""
-    return _is_counted(finding, job) and JobFinding(finding.name, finding.gpu, finding.action) in job.record.findings
+def _is_up_to_date(finding: Finding, recorded: JobFinding | None, job: Job) -> bool:
+    """Returns True if the job has this finding with an action that is as bad, and has counted it if it drains."""
+    if recorded is None or worst(finding.action, recorded.action) != recorded.action:
+        return False
+    return _is_counted(finding, job) or not finding.drains
 
 
 def _identity(finding: Finding) -> str:

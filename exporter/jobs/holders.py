@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from exporter.config import Config
 from exporter.core.snapshot import GpuStatus, Snapshot
@@ -14,12 +15,20 @@ PROCESS = "process"
 WHOLE_CARD = ""
 
 
+class Holder(NamedTuple):
+    """An owner that holds or uses a device, and the source that says so."""
+
+    source: str
+    owner: Owner
+
+
 @dataclass
 class Device:
     """The jobs on a card or a partition, each with its pids there."""
 
     pids: dict[JobKey, list[int]] = field(default_factory=dict)
-    shared_pids: list[int] = field(default_factory=list)  # the jobs' own, but not known to be any one job's
+    # The processes that are known to be outside any job. An allocated device has none: all its work is its holders'.
+    jobless_pids: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -44,8 +53,7 @@ class Holders:
         self.devices: defaultdict[str, dict[str, Device]] = defaultdict(dict)  # by GPU, and then by partition
         self._named_pods = named_pods
         self._owners = snapshot.find(ProcessOwners) or ProcessOwners()
-        self._allocated: defaultdict[str, defaultdict[str, list[tuple[str, Owner]]]]
-        self._allocated = defaultdict(lambda: defaultdict(list))
+        self._allocated: defaultdict[str, defaultdict[str, list[Holder]]] = defaultdict(lambda: defaultdict(list))
         self._find_allocations(snapshot, config)
         for gpu in snapshot.gpus:
             if gpu.processes or gpu.address in self._allocated:
@@ -59,7 +67,7 @@ class Holders:
         for source, allocations in by_source.items():
             for allocation in allocations.held:
                 if place := place_of(allocation.device, places):
-                    self._allocated[place[0]][place[1]].append((source, allocation.owner))
+                    self._allocated[place[0]][place[1]].append(Holder(source, allocation.owner))
 
     def _add_card(self, gpu: GpuStatus) -> None:
         """Adds each device of a card. Whoever holds a partitioned card as a whole holds each of its partitions."""
@@ -75,54 +83,64 @@ class Holders:
             allocations = allocated[partition] + allocated[WHOLE_CARD]
             self._add_device(gpu.address, partition, allocations, pids[partition] or pids[WHOLE_CARD])
 
-    def _add_device(self, gpu: str, partition: str, allocations: list[tuple[str, Owner]], pids: list[int]) -> None:
+    def _add_device(self, gpu: str, partition: str, holders: list[Holder], pids: list[int]) -> None:
+        """Adds the jobs that were allocated one card or partition, and those that have a process on it."""
         device = Device()
+        pods: dict[JobKey, Holder] = {}
+        for holder in holders:
+            if holder.owner.slurm_job:
+                self._add_job(JobKey(holder.owner.slurm_job), gpu, device, holder)
+            elif holder.owner.pod:
+                pods[JobKey("", holder.owner.namespace, holder.owner.pod)] = holder
 
-        def add(key: JobKey, source: str, owner: Owner) -> None:
-            device.pids.setdefault(key, [])
-            presence = self.jobs[key]
-            presence.sources.add(source)
-            presence.gpus.add(gpu)
-            presence.user = presence.user or owner.user
-            presence.account = presence.account or owner.account
-
-        pods: dict[JobKey, tuple[str, Owner]] = {}
-        for source, owner in allocations:
-            if owner.slurm_job:
-                add(JobKey(owner.slurm_job), source, owner)
-            elif owner.pod:
-                pods[JobKey("", owner.namespace, owner.pod)] = source, owner
-
-        in_pods: dict[int, Owner] = {}
+        in_pods: dict[int, Owner] = {}  # the processes that belong to `pods`
         for pid in pids:
-            process_owner = self._owners.get(pid)
-            if process_owner is None:
-                if allocations:
-                    device.shared_pids.append(pid)
-            elif process_owner.slurm_job:
-                add(JobKey(process_owner.slurm_job), PROCESS, process_owner)
-                device.pids[JobKey(process_owner.slurm_job)].append(pid)
-            elif process_owner.pod_uid and pods:
-                in_pods[pid] = process_owner
-            elif process_owner.pod_uid:
-                key = self._named_pods.get(process_owner.pod_uid, JobKey(pod=process_owner.pod_uid))
-                add(key, PROCESS, process_owner)
-                device.pids[key].append(pid)
+            owner = self._owners.get(pid)
+            if owner is None:
+                continue
+            if owner.slurm_job:
+                self._add_process(JobKey(owner.slurm_job), gpu, device, pid, owner)
+            elif owner.pod_uid and pods:
+                in_pods[pid] = owner
+            elif owner.pod_uid:
+                key = self._named_pods.get(owner.pod_uid, JobKey(pod=owner.pod_uid))
+                self._add_process(key, gpu, device, pid, owner)
+            elif not holders:
+                device.jobless_pids.append(pid)
 
         # A pod that only runs Slurm's jobs, as slurmd's does, leaves the device to them.
         if in_pods or not device.pids:
-            for key, (source, owner) in pods.items():
-                add(key, source, owner)
-        if in_pods and len(pods) == 1:
-            (key,) = pods
-            add(key, PROCESS, next(iter(in_pods.values())))
-            device.pids[key] += in_pods
-            if len(uids := {owner.pod_uid for owner in in_pods.values()}) == 1:
-                self.jobs[key].pod_uid = uids.pop()
-        else:
-            device.shared_pids += in_pods
+            self._add_pods(pods, gpu, device, in_pods)
         if device.pids:
             self.devices[gpu][partition] = device
+
+    def _add_pods(self, pods: dict[JobKey, Holder], gpu: str, device: Device, processes: dict[int, Owner]) -> None:
+        """Adds the pods that the kubelet gave a device. If there is only one, the device's pod processes are its own.
+
+        Otherwise no process can be matched to a pod, since the kubelet gives only names and a process has only a uid.
+        """
+        for key, holder in pods.items():
+            self._add_job(key, gpu, device, holder)
+        if len(pods) != 1:
+            return
+        (key,) = pods
+        for pid, owner in processes.items():
+            self._add_process(key, gpu, device, pid, owner)
+        uids = {owner.pod_uid for owner in processes.values()}
+        if len(uids) == 1:
+            self.jobs[key].pod_uid = uids.pop()
+
+    def _add_process(self, key: JobKey, gpu: str, device: Device, pid: int, owner: Owner) -> None:
+        self._add_job(key, gpu, device, Holder(PROCESS, owner))
+        device.pids[key].append(pid)
+
+    def _add_job(self, key: JobKey, gpu: str, device: Device, holder: Holder) -> None:
+        device.pids.setdefault(key, [])
+        presence = self.jobs[key]
+        presence.sources.add(holder.source)
+        presence.gpus.add(gpu)
+        presence.user = presence.user or holder.owner.user
+        presence.account = presence.account or holder.owner.account
 
 
 def unknown_owner_gpus(snapshot: Snapshot, config: Config) -> set[str]:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from exporter.config import Config
 from exporter.core.snapshot import Snapshot
-from exporter.owners.readings import HOOK, Allocations, AllocationsBySource, ProcessOwners
+from exporter.owners.readings import HOOK, Allocations, AllocationsBySource, AnswerAfterPodChange, ProcessOwners
 
 
 def survey_lag_seconds(config: Config) -> float:
@@ -16,6 +16,7 @@ def with_late_answers(previous: Snapshot, snapshot: Snapshot) -> Snapshot | None
     """Returns the previous Snapshot with the owners that have since been found for its processes, if there are any.
 
     Owners are looked up after the reading that first lists a process, and its job must be charged from that reading.
+    So is the kubelet asked after the reading in which a pod's processes have come or gone.
     """
     known = previous.find(ProcessOwners) or ProcessOwners()
     newer = snapshot.find(ProcessOwners) or ProcessOwners()
@@ -24,12 +25,16 @@ def with_late_answers(previous: Snapshot, snapshot: Snapshot) -> Snapshot | None
         for process in gpu.processes:
             if process.pid not in known and process.pid in newer:
                 late[process.pid] = newer[process.pid]
-    if not late:
+    answer = snapshot.find(AnswerAfterPodChange)
+    is_answer_new = answer is not previous.find(AnswerAfterPodChange)
+    if not (late or is_answer_new):
         return None
     # Just after a start, the kubelet has not yet said whose those processes are either.
     first_answers = {source: answer for source, answer in _allocations(snapshot).items() if source != HOOK}
     by_source = AllocationsBySource(first_answers | _allocations(previous))
-    return replace(previous, records=(ProcessOwners(known | late), by_source))
+    if answer and is_answer_new:
+        by_source["kubelet"] = answer.allocations
+    return replace(previous, records=(ProcessOwners(known | late), by_source, answer))
 
 
 def hook_job_ids(snapshot: Snapshot) -> set[str]:

@@ -39,17 +39,21 @@ def card_shares(gpu: GpuStatus, devices: Mapping[str, Device], energy_ratio: flo
 def _divide_device(
     device: Device, measured: Mapping[int, float], busy_ratio: float | None
 ) -> tuple[dict[JobKey, float], float]:
-    """Returns each job's part of a device, and the part of the device's work that is the jobs' and nobody else's."""
+    """Returns each job's part of a device, and the part of the device's work that is the jobs' and nobody else's.
+
+    Work that was not measured for any one job, or for a process that belongs to no job, is split evenly.
+    """
     even = dict.fromkeys(device.pids, 1 / len(device.pids))
     if not (measured and busy_ratio):
         return even, 1
     use = {key: sum(measured.get(pid, 0) for pid in pids) for key, pids in device.pids.items()}
-    shared_use = sum(measured.get(pid, 0) for pid in device.shared_pids)
-    jobs_use = sum(use.values()) + shared_use
+    jobless_use = sum(measured.get(pid, 0) for pid in device.jobless_pids)
+    other_use = max(busy_ratio - jobless_use - sum(use.values()), 0)
+    jobs_use = sum(use.values()) + other_use
     if not jobs_use:
         return even, 0
-    held_ratios = {key: (use[key] + shared_use * even[key]) / jobs_use for key in use}
-    return held_ratios, min(jobs_use / busy_ratio, 1)
+    held_ratios = {key: (use[key] + other_use * even[key]) / jobs_use for key in use}
+    return held_ratios, jobs_use / (jobs_use + jobless_use)
 
 
 def _partition_shares(gpu: GpuStatus, reading: Gpu) -> dict[str, Share]:

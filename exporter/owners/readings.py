@@ -44,5 +44,11 @@ class AllocationsBySource(dict[str, Allocations]):
     """What the kubelet and the prolog each say is allocated."""
 
 
+class AnswerAfterPodChange(Record, frozen=True):
+    """What the kubelet said just after the last reading in which a pod's processes had come to a GPU, or left it."""
+
+    allocations: Allocations
+
+
 # The key of the allocations that the Slurm hook has reported. Their owners have the source "prolog".
 HOOK = "hook"

@@ -66,11 +66,11 @@ class Node:
         self.findings = self.event_counts = ()
         self.now = None
 
-    def read(self, at, *gpus, owners=(), **allocations):
+    def read(self, at, *gpus, owners=(), answer=None, **allocations):
         """Gives the ledger a reading. With `owners=None`, the survey of processes has not answered."""
         self.now = Moment(self.wall_at_boot + at, at)
         state = State(STATE_VERSION, findings=tuple(self.findings), event_counts=self.event_counts)
-        records = [Health(state), AllocationsBySource(allocations)]
+        records = [Health(state), AllocationsBySource(allocations), answer]
         if owners is not None:
             records.append(ProcessOwners(owners))
         self.ledger.update(Snapshot(self.now, gpus, records=tuple(records)), self.config, self.now)

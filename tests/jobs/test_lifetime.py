@@ -4,6 +4,7 @@ import pytest
 
 from exporter.health.state import EventCount
 from exporter.jobs.readings import JobFinding
+from exporter.owners.readings import AnswerAfterPodChange
 from tests.jobs.node import FAILED, UID, WALL_AT_BOOT, A, B, Node, allocated, card, finding, in_pod, slurm, unreadable
 
 ONE = {1: slurm(1)}
@@ -57,6 +58,17 @@ def test_a_pod_that_the_kubelet_names_late_has_one_record_and_one_series():
     assert node.served() == {}
     node.read(20, card(pids=(1,)), owners=owners, kubelet=allocated((A, "web")))
     assert node.totals("gpu_seconds") == {"ml/web": 20}
+
+
+def test_the_kubelets_answer_after_a_change_of_pods_applies_from_the_reading_that_showed_the_change():
+    node, old, new, none = Node(**KUBELET), allocated((A, "old")), allocated((A, "new")), allocated()
+    node.read(0, card(pids=(1,)), owners={1: in_pod("x")}, kubelet=old)
+    node.read(15, card(pids=(2,), joules=100), owners={1: in_pod("x")}, kubelet=old)
+    node.read(30, card(joules=800), owners={2: in_pod("y")}, kubelet=new, answer=AnswerAfterPodChange(new))
+    node.read(45, card(joules=850), kubelet=none, answer=AnswerAfterPodChange(none))
+    assert node.totals("gpu_seconds") == {"ml/old": 15, "ml/new": 15}
+    assert node.totals("energy_joules") == {"ml/old": 100, "ml/new": 700}
+    assert node.totals("ended_seconds") == {"ml/old": WALL_AT_BOOT + 15, "ml/new": WALL_AT_BOOT + 30}
 
 
 def test_a_pod_that_was_served_by_its_uid_is_not_counted_again_under_its_name():
@@ -204,3 +216,14 @@ def test_records_and_series_are_bounded():
         node.read(job / 10, card(), hook=allocated((A, job)))
     assert [record.slurm_job for record in node.records()] == [str(job) for job in range(201, 1202)]
     assert node.served().keys() == {str(job) for job in range(1152, 1202)}
+
+
+def test_a_watched_finding_is_recorded_and_counts_as_a_fault_only_once_it_drains():
+    node, counts, actions = Node(), [], []
+    for number, action in enumerate(("", "watch", "watch", "drain", "reset", "watch")):
+        node.findings = [finding("recovery_action", A, 5, action=action)] if action else []
+        node.read(10 * number, card(), hook=allocated((A, 1)))
+        counts.append(node.served()["1"].faults)
+        actions += [found.action for found in node.job(1).findings]
+    assert counts == [0, 0, 0, 1, 1, 1]
+    assert actions == ["watch", "watch", "drain", "reset", "reset"]

@@ -148,3 +148,15 @@ def test_a_counter_that_restarts_adds_nothing_and_one_that_is_missed_catches_up(
 )
 def test_a_throttled_second_counts_once(first, second, expected):
     assert job_after(first, second).throttled_seconds == expected
+
+
+@pytest.mark.parametrize("measured", [{1: 0.1, 2: 0.1}, {1: 0, 2: 0}, {1: 0, 2: 0.8}])
+@pytest.mark.parametrize(
+    ("second", "allocations"),
+    [({}, {}), ({2: None}, {}), ({2: Owner("process", "ann", container="ab12")}, {"hook": allocated((A, 1))})],
+    ids=["not looked up yet", "cannot be seen", "outside the cgroup of the job that was given the card"],
+)
+def test_a_job_that_has_a_card_to_itself_gets_all_of_its_work(second, allocations, measured):
+    node = ten_seconds({1: slurm(1)} | second, allocations, pids=(1, 2), busy=0.8, process_utilization_ratio=measured)
+    (job,) = node.records()
+    assert (job.gpu_seconds, job.busy_seconds, job.energy_joules) == pytest.approx((10, 8, 1000))

@@ -294,7 +294,10 @@ class Owners(Section, frozen=True):
     prolog_numbering: Annotated[
         Literal["device", "index"], about("Whether those files are numbered by device file, or by the GPU's index.")
     ] = "device"
-    interval: Annotated[PositiveDuration, about("How often the kubelet and the prolog's files are read.")] = 30.0
+    interval: Annotated[
+        PositiveDuration,
+        about("How often the kubelet and the prolog's files are read. A pod's first or last process also prompts it."),
+    ] = 30.0
     timeout: Annotated[PositiveDuration, about("How long each source has to answer.")] = 5.0
     max_series: Annotated[int, about("The most owners on the page.")] = 512
 

@@ -16,7 +16,7 @@ def with_late_answers(previous: Snapshot, snapshot: Snapshot) -> Snapshot | None
     """Returns the previous Snapshot with the owners that have since been found for its processes, if there are any.
 
     Owners are looked up after the reading that first lists a process, and its job must be charged from that reading.
-    So is the kubelet asked after the reading in which a pod's processes have come or gone.
+    The same holds for the kubelet's answer after a reading in which a pod's processes have come or gone.
     """
     known = previous.find(ProcessOwners) or ProcessOwners()
     newer = snapshot.find(ProcessOwners) or ProcessOwners()

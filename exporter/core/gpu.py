@@ -75,6 +75,18 @@ class Partition(Record, frozen=True):
     minor: int | None = None
 
 
+class Die(Record, frozen=True):
+    """One reading of one compute die of an AMD card, which AMD calls an XCD or XCC."""
+
+    index: int  # from 0 across the whole card
+    partition: int | None = None  # the id of its Partition; None on a card in one piece, or if it is not known
+    utilization_ratio: float | None = None  # from 0 to 1
+    clock_hertz: float | None = None
+    # Raw firmware ticks for which the die ran below its clock limit, out of `Gpu.firmware_ticks_total`. The reasons,
+    # with amdgpu's names: power_cap (ppt), thermal (thm), low_utilization, and any (total), which overlaps the others.
+    throttle_ticks_total: dict[str, int] = {}
+
+
 class GpuProcess(Record, frozen=True):
     """A GpuProcess is a process that the driver lists on a GPU, by its pid on the host."""
 
@@ -117,6 +129,8 @@ class Gpu(Record, frozen=True):
     process_utilization_ratio: dict[int, float] = {}  # by pid, for every process or for none
     activity_ratio: dict[str, float] = {}
     partition_activity_ratio: dict[int, dict[str, float]] = {}
+    partition_utilization_ratio: dict[int, float] = {}  # by partition id: the mean of an AMD partition's dies, 0 to 1
+    dies: tuple[Die, ...] = ()
 
     temperature_celsius: dict[str, float] = {}
     temperature_limit_celsius: dict[tuple[str, str], float] = {}
@@ -159,6 +173,7 @@ class Gpu(Record, frozen=True):
     pcie_transmit_bytes_per_second: float | None = None
 
     links: tuple[Link, ...] = ()
+    xgmi_bytes_total: dict[str, int] = {}  # receive, transmit; only on a chip that counts all its ports together
     fabric_state: str | None = None
     fabric_health: str | None = None
 

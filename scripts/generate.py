@@ -10,9 +10,9 @@ from msgspec import inspect, to_builtins
 
 from exporter.app.features import CHECKS, COLLECTORS
 from exporter.app.page import COLLECTOR_UP
+from exporter.compat import dcgm
 from exporter.config import Config
 from exporter.data_path.device_messages import EVENTS as DEVICE_EVENTS
-from exporter.dcgm.collector import DcgmCollector
 from exporter.gpus.nvidia.xids import XIDS
 from exporter.gpus.vendors import VENDORS
 from exporter.health.rules import RULES
@@ -35,7 +35,7 @@ def table(columns, rows):
 
 
 def metric_reference():
-    for collector in (collector for collector in COLLECTORS if collector is not DcgmCollector):
+    for collector in (collector for collector in COLLECTORS if collector.families):
         families = [*collector.families, *[COLLECTOR_UP] * (collector is COLLECTORS[-1])]
         rows = ([f"`{family.name}`", family.type, ", ".join(family.labels), family.help] for family in families)
         introduction = " ".join(collector.__doc__.split())
@@ -168,7 +168,7 @@ def main():
         page("events.md", event_reference()),
         page(
             "dcgm.md",
-            [table(["Name", "Type", "Meaning"], ([f"`{it.name}`", it.type, it.help] for it in DcgmCollector.families))],
+            [table(["Name", "Type", "Meaning"], ([f"`{it.name}`", it.type, it.help] for it in dcgm.FAMILIES))],
         ),
     ]
     stale = [(path, text) for path, text in wanted if not path.exists() or path.read_text() != text]

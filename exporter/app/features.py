@@ -3,13 +3,13 @@
 from exporter.app import checks
 from exporter.app.collector import ExporterCollector, SourceCollector
 from exporter.base.clock import current_moment
+from exporter.compat import feature as compat
 from exporter.config import Config
 from exporter.core.feature import Feature
 from exporter.core.report import Report
 from exporter.core.snapshot import Snapshot
 from exporter.cufft import feature as cufft
 from exporter.data_path import feature as data_path
-from exporter.dcgm import feature as dcgm
 from exporter.doctor import feature as doctor
 from exporter.gpus import feature as gpus
 from exporter.health import feature as health
@@ -26,7 +26,7 @@ FEATURES = (
     doctor.FEATURE,
     owners.FEATURE,
     jobs.FEATURE,
-    dcgm.FEATURE,
+    compat.FEATURE,
     health.FEATURE,
     kubernetes.FEATURE,
     Feature((SourceCollector, ExporterCollector), checks.CHECKS),

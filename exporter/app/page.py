@@ -10,6 +10,7 @@ from typing import TypeVar
 from exporter.app.features import COLLECTORS
 from exporter.base.clock import current_moment
 from exporter.config import Config
+from exporter.config.schema import Compat
 from exporter.core.encoder import Encoder
 from exporter.core.family import Family, FamilyCollector, Row
 from exporter.core.report import Report
@@ -24,10 +25,16 @@ ALL_FAMILIES = (*(family for collector in COLLECTORS for family in collector.fam
 SIMULATED_BANNER = b"# SIMULATED: this page comes from gpunode-exporter --demo, and describes no real hardware.\n"
 
 
+def families_under(compat: Compat) -> list[Family]:
+    """Returns ALL_FAMILIES, which are the exporter's own, and those that the `compat` keys add."""
+    families = [family for collector in COLLECTORS for family in collector.families_under(compat)]
+    return [*families, COLLECTOR_UP]
+
+
 @lru_cache(maxsize=8)
-def families_matching(patterns: Iterable[str]) -> frozenset[str]:
+def families_matching(patterns: Iterable[str], compat: Compat) -> frozenset[str]:
     return frozenset(
-        family.name for family in ALL_FAMILIES for pattern in patterns if fnmatchcase(family.name, pattern)
+        family.name for pattern in patterns for family in families_under(compat) if fnmatchcase(family.name, pattern)
     )
 
 
@@ -58,7 +65,7 @@ class Renderer:
         return b"".join([banner, *self.run_collectors(report, self._encode)])
 
     def run_collectors(self, report: Report, run: Callable[[FamilyCollector], T]) -> Iterator[T]:
-        disabled = families_matching(report.config.web.disabled_families)
+        disabled = families_matching(report.config.web.disabled_families, report.config.compat)
         for collector in self._collectors:
             name = collector.name()
             try:

@@ -11,10 +11,10 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from exporter.app.features import make_report
-from exporter.app.page import ALL_FAMILIES, Renderer, families_matching
+from exporter.app.page import Renderer, families_matching, families_under
 from exporter.app.sampler import Sampler
 from exporter.app.settings import load_config
-from exporter.core.family import PREFIX, to_metric
+from exporter.core.family import to_metric
 
 
 class GpuNodeCollector(Collector):
@@ -39,8 +39,8 @@ class GpuNodeCollector(Collector):
 
     def describe(self) -> Iterable[Metric]:
         """Every family that may be collected. It reads no GPU."""
-        disabled = families_matching(self._config.web.disabled_families)
-        families = (family for family in ALL_FAMILIES if family.prefix == PREFIX or self._config.compat.dcgm)
+        disabled = families_matching(self._config.web.disabled_families, self._config.compat)
+        families = families_under(self._config.compat)
         return [to_metric(family, ()) for family in families if family.name not in disabled]
 
     def collect(self) -> Iterable[Metric]:

@@ -11,10 +11,14 @@ def load_config(path: Path | None) -> Config:
 
 
 def _family_pattern(text: str) -> str:
-    from exporter.app.page import ALL_FAMILIES, families_matching
+    from exporter.app.page import families_matching, families_under
+    from exporter.config.schema import Compat
 
-    if len(text) > 200 or not families_matching((text,)):
-        raise ValueError(f"a metric family; the nearest is {nearest(text, (family.name for family in ALL_FAMILIES))}")
+    every_name = Compat(dcgm=True, dcgm_4_9=True, amd=True)
+    # The exporter's own names are tried first, so that other exporters' tables are imported only if they are named.
+    if len(text) > 200 or not (families_matching((text,), Compat()) or families_matching((text,), every_name)):
+        names = [family.name for family in families_under(every_name)]
+        raise ValueError(f"a metric family; the nearest is {nearest(text, names)}")
     return text
 
 

@@ -84,6 +84,12 @@ def node_condition(text: str) -> str:
     return text
 
 
+def metric_prefix(text: str) -> str:
+    if not re.fullmatch("([A-Za-z_][A-Za-z0-9_]*)?", text):
+        raise ValueError("the start of a metric name, such as amd_: letters, digits and _, with no digit first")
+    return text
+
+
 Parsers = dict[str, Callable[[str], object]]
 FORMS: Parsers = {
     "duration": duration,
@@ -92,6 +98,7 @@ FORMS: Parsers = {
     "PCI address": pci_address,
     "absolute path": absolute_path,
     "node condition": node_condition,
+    "metric prefix": metric_prefix,
     # The commands check these against the declarations, which this layer does not know.
     **dict.fromkeys(("metric name", "finding", "finding with a threshold"), str),
 }

@@ -32,6 +32,7 @@ ListenAddress = Annotated[str, written_as("address")]
 PciAddress = Annotated[str, written_as("PCI address")]
 AbsolutePath = Annotated[str, written_as("absolute path")]
 ConditionType = Annotated[str, written_as("node condition")]
+MetricPrefix = Annotated[str, written_as("metric prefix")]
 FamilyPattern = Annotated[str, written_as("metric name")]
 FindingName = Annotated[str, written_as("finding")]
 ThresholdName = Annotated[str, written_as("finding with a threshold")]
@@ -327,7 +328,18 @@ class Kubernetes(Section, frozen=True):
 class Compat(Section, frozen=True):
     """These keys turn on other exporters' metric names."""
 
-    dcgm: Annotated[bool, about("Whether [dcgm-exporter's metrics](dcgm.md) are served too.")] = False
+    dcgm: Annotated[bool, about("Whether [dcgm-exporter's metrics](dcgm.md) are served too, as named up to 4.8.")] = (
+        False
+    )
+    dcgm_4_9: Annotated[
+        bool, about("Whether they are served under the names of dcgm-exporter 4.9. It can be on beside `dcgm`.")
+    ] = False
+    amd: Annotated[bool, about("Whether the metrics of AMD's device-metrics-exporter are served too.")] = False
+    amd_prefix: Annotated[MetricPrefix, about("What the names of AMD's metrics start with, such as `amd_`.")] = ""
+
+    @property
+    def has_dcgm_names(self) -> bool:
+        return self.dcgm or self.dcgm_4_9
 
 
 class Config(Section, frozen=True):

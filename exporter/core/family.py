@@ -7,6 +7,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
+from exporter.config.schema import Compat
 from exporter.core.gpu import Gpu, Link, Partition
 from exporter.core.report import Report
 
@@ -58,8 +59,15 @@ class FamilyCollector(Collector):
         self._report = report
         self._disabled = disabled
 
+    @classmethod
+    def families_under(cls, compat: Compat) -> Sequence[Family]:
+        """Returns the families to serve. Only those with another exporter's names depend on the `compat` keys."""
+        return cls.families
+
     def rows(self) -> Iterator[tuple[Family, Iterable[Row]]]:
-        return ((family, family.rows(self._report)) for family in self.families if family.name not in self._disabled)
+        for family in self.families_under(self._report.config.compat):
+            if family.name not in self._disabled:
+                yield family, family.rows(self._report)
 
     @classmethod
     def name(cls) -> str:

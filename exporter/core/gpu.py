@@ -177,7 +177,7 @@ class Gpu(Record, frozen=True):
     fabric_state: str | None = None
     fabric_health: str | None = None
 
-    # Only dcgm-exporter's names show these. What would cost a request is read only with `compat.dcgm`.
+    # Only dcgm-exporter's names show these. What would cost a request is read only if they are served.
     performance_state: int | None = None
     throttle_mask: int | None = None  # NVML's own bits
     policy_seconds_total: dict[str, float] = {}  # thermal, low_utilization

@@ -240,7 +240,7 @@ def _source_settings(config: Config) -> tuple[object, ...]:
     return (
         config.amd,
         config.nvidia,
-        config.compat.dcgm,
+        config.compat.has_dcgm_names,
         config.owners.processes,
         config.sampling.sysfs,
         config.sampling.procfs,

@@ -1,4 +1,4 @@
-"""Reads what only dcgm-exporter's names need. Without `compat.dcgm`, none of it is asked for."""
+"""Reads what only dcgm-exporter's names need. Unless they are served, none of it is asked for."""
 
 from collections.abc import Callable
 

@@ -82,8 +82,8 @@ class Device:
         self._circumstances: object = None
         self._energy_joules = 0.0
         self.must_forget = False
-        self._gpm = Gpm(handle, with_nvlink=config.compat.dcgm) if config.nvidia.gpm else None
-        self._dcgm_extras = dcgm_extras.DcgmExtras(handle, clock) if config.compat.dcgm else None
+        self._gpm = Gpm(handle, with_nvlink=config.compat.has_dcgm_names) if config.nvidia.gpm else None
+        self._dcgm_extras = dcgm_extras.DcgmExtras(handle, clock) if config.compat.has_dcgm_names else None
         self._wants_processes = config.owners.processes
         self._sees_host_processes = sees_host_processes(config.sampling.procfs)
         self._history = history
@@ -99,7 +99,7 @@ class Device:
             *PCIE_ERROR_FIELDS.values(),
             *self._throttle_fields.values(),
             *reliability.FIELDS,
-            *(dcgm_extras.FIELDS if config.compat.dcgm else ()),
+            *(dcgm_extras.FIELDS if config.compat.has_dcgm_names else ()),
         )
         self._requests = tuple((field, 0) for field in dict.fromkeys(field_ids))
 

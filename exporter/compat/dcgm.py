@@ -1,19 +1,20 @@
 """Gives DCGM's fields the labels that dcgm-exporter had up to 4.8."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from exporter.core.family import Family, FamilyCollector, Labels, Row
+from exporter.compat.dcgm_fields import FIELDS
+from exporter.compat.field import Field
+from exporter.compat.sole_owner import sole_owner_labels
+from exporter.compat.units import converted
+from exporter.config.schema import Compat
+from exporter.core.family import Family, Labels, Row
 from exporter.core.gpu import Partition
 from exporter.core.report import Report
 from exporter.core.snapshot import GpuStatus
-from exporter.dcgm.fields import FIELDS, Field
 from exporter.gpus.vendors import VENDORS
 from exporter.health.state import EventCount, Health
-from exporter.owners.ownership import ownership_in
-from exporter.owners.readings import Owner
 
-NOBODY = Owner("process")
 LABELS = (
     "gpu", "UUID", "pci_bus_id", "device", "modelName", "Hostname", "hostname", "DCGM_FI_DRIVER_VERSION",
     "GPU_I_ID", "GPU_I_PROFILE", "namespace", "pod", "container", "hpc_job",
@@ -30,7 +31,7 @@ class Card(NamedTuple):
 
 def _cards(report: Report) -> list[Card]:
     cards = []
-    for gpu in report.snapshot.gpus if report.config.compat.dcgm else ():
+    for gpu in report.snapshot.gpus:
         instances = gpu.reading.partitions if gpu.reading and gpu.reading.mig_enabled else ()
         cards.append(Card(gpu, _labels(report, gpu), [(_labels(report, gpu, it), it) for it in instances]))
     return cards
@@ -38,15 +39,6 @@ def _cards(report: Report) -> list[Card]:
 
 def _labels(report: Report, gpu: GpuStatus, part: Partition | None = None) -> tuple[str, ...]:
     who, host, place = gpu.identity, report.snapshot.hostname, (gpu.address, str(part.id) if part else "")
-    held = [holding for holding in report.derive(ownership_in).memory_bytes if holding.gpu == gpu.address]
-    # Totals are an owner's only if it has every piece to itself.
-    pieces = {place[1]} if part or not gpu.partitions else {str(it.id) for it in gpu.partitions}
-
-    def sole(name: Callable[[Owner], tuple[str, ...]]) -> tuple[str, ...]:
-        claims = {(it.partition, name(it.owner)) for it in held if it.partition in pieces and name(it.owner)[0]}
-        names = {claim for _, claim in claims}
-        return names.pop() if len(names) == 1 and len(claims) == len(pieces) else name(NOBODY)
-
     domain, _, rest = gpu.address.upper().partition(":")
     return (
         "" if who.index is None else str(who.index),
@@ -59,21 +51,21 @@ def _labels(report: Report, gpu: GpuStatus, part: Partition | None = None) -> tu
         who.driver_version,
         place[1],
         part.profile if part else "",
-        *sole(lambda owner: (owner.namespace, owner.pod, owner.container)),
-        *sole(lambda owner: (owner.slurm_job,)),
+        *sole_owner_labels(report, gpu, part, lambda owner: (owner.namespace, owner.pod, owner.container)),
+        *sole_owner_labels(report, gpu, part, lambda owner: (owner.slurm_job,)),
     )
 
 
 def _family(field: Field) -> Family:
-    def scaled(value: float | None) -> float | None:
-        return None if value is None else round(value * field.scale, 6)
-
     def rows(report: Report) -> Iterator[Row]:
         for gpu, labels, instances in report.derive(_cards):
             if gpu.reading and not (instances and field.is_divided):
-                yield labels, scaled(field.read(gpu.reading))
-            if gpu.reading and field.of_instance:
-                yield from ((own, scaled(field.of_instance(gpu.reading, instance))) for own, instance in instances)
+                yield labels, converted(field.read(gpu.reading), field.scale)
+            if gpu.reading and field.of_partition:
+                yield from (
+                    (own, converted(field.of_partition(gpu.reading, instance), field.scale))
+                    for own, instance in instances
+                )
 
     return Family(field.name, field.help, LABELS, rows, "DCGM_FI_", field.type)
 
@@ -96,14 +88,12 @@ def _xid_counts(report: Report) -> Iterator[Row]:
         yield from (((*labels, xid.event), xid.count) for xid in _xids(report, gpu))
 
 
-class DcgmCollector(FamilyCollector):
-    """Serves dcgm-exporter's metrics when `compat.dcgm` is on."""
+FAMILIES = (
+    *map(_family, FIELDS),
+    Family("DEV_XID_ERRORS", "The code of the last Xid, or 0.", LABELS, _last_xids, "DCGM_FI_"),
+    Family("XID_ERRORS_TOTAL", "Xids since the boot, by `xid`.", (*LABELS, "xid"), _xid_counts, "DCGM_EXP_", "counter"),
+)
 
-    title = "DCGM"
-    families = (
-        *map(_family, FIELDS),
-        Family("DEV_XID_ERRORS", "The code of the last Xid, or 0.", LABELS, _last_xids, "DCGM_FI_"),
-        Family(
-            "XID_ERRORS_TOTAL", "Xids since the boot, by `xid`.", (*LABELS, "xid"), _xid_counts, "DCGM_EXP_", "counter"
-        ),
-    )
+
+def families(compat: Compat) -> Sequence[Family]:
+    return FAMILIES if compat.dcgm else ()

@@ -8,8 +8,9 @@ import pynvml
 import pytest
 from msgspec.structs import replace
 
+from exporter.compat import dcgm
+from exporter.compat.feature import DcgmCollector
 from exporter.config.schema import Compat, Nvidia
-from exporter.dcgm.collector import DcgmCollector
 from exporter.gpus.collector import LoadCollector, ThermalCollector
 from exporter.gpus.counter_filter import CounterFilter
 from exporter.gpus.nvidia.gpm import SHORTEST_INTERVAL_SECONDS
@@ -92,7 +93,7 @@ def test_an_h100_gives_each_value_in_dcgms_unit(make_card):
 
 def test_the_types_are_those_of_dcgm_exporters_own_list():
     counters = "ENERGY|REPLAY_COUNTER|VIOLATION|ECC_.BE|RETIRED|REMAPPED_ROWS|ERROR_COUNT|ERRORS_TOTAL"
-    for family in DcgmCollector.families:
+    for family in dcgm.FAMILIES:
         assert family.type == ("counter" if re.search(counters, family.name) else "gauge"), family.name
 
 

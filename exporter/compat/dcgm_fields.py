@@ -1,27 +1,10 @@
 """DCGM's fields, each with how to get it from a reading, under the names and units of dcgm-exporter up to 4.8."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
+from exporter.compat.field import Field, Read, ReadPartition
+from exporter.compat.units import MEBIBYTES, MEGAHERTZ, MILLIJOULES, NVLINK_MEGABYTES, PERCENT
 from exporter.core.gpu import Gpu, Partition
-
-MIB = 1 << 20
-# DCGM divides KiB by 1,000, and calls the result MB.
-NVLINK_MEGABYTE = 1024 * 1000
-Read = Callable[[Gpu], float | None]
-
-
-class Field(NamedTuple):
-    """A Field is one of dcgm-exporter's metrics, with how to read it from a GPU and scale it to DCGM's unit."""
-
-    name: str
-    help: str
-    read: Read
-    scale: float = 1
-    type: str = "gauge"
-    of_instance: Callable[[Gpu, Partition], float | None] | None = None
-    # The instances' values add up to the card's, which is then left out so that sums stay right.
-    is_divided: bool = False
 
 
 def _counter(name: str, help: str, read: Read, scale: float = 1) -> Field:
@@ -29,12 +12,12 @@ def _counter(name: str, help: str, read: Read, scale: float = 1) -> Field:
 
 
 def _clock(name: str, clock: str) -> Field:
-    return Field(f"DEV_{name}_CLOCK", f"The {clock} clock, in MHz.", lambda gpu: gpu.clock_hertz.get(clock), 1e-6)
+    return Field(f"DEV_{name}_CLOCK", f"The {clock} clock, in MHz.", lambda gpu: gpu.clock_hertz.get(clock), MEGAHERTZ)
 
 
 def _top_clock(name: str, clock: str) -> Field:
     help = f"The {clock} clock's top speed, in MHz."
-    return Field(f"DEV_MAX_{name}_CLOCK", help, lambda gpu: gpu.clock_max_hertz.get(clock), 1e-6)
+    return Field(f"DEV_MAX_{name}_CLOCK", help, lambda gpu: gpu.clock_max_hertz.get(clock), MEGAHERTZ)
 
 
 def _gpu_sensor(gpu: Gpu) -> str:
@@ -61,7 +44,10 @@ def _violation(name: str, reason: str) -> Field:
 
 def _busy(name: str, engine: str) -> Field:
     return Field(
-        f"DEV_{name}_UTIL", f"Utilisation of {engine}, in percent.", lambda gpu: gpu.utilization_ratio.get(engine), 100
+        f"DEV_{name}_UTIL",
+        f"Utilisation of {engine}, in percent.",
+        lambda gpu: gpu.utilization_ratio.get(engine),
+        PERCENT,
     )
 
 
@@ -70,18 +56,18 @@ def _active(name: str, unit: str) -> Field:
         f"PROF_{name}",
         f"Activity of {unit}, as a ratio.",
         lambda gpu: gpu.activity_ratio.get(unit),
-        of_instance=lambda gpu, instance: gpu.partition_activity_ratio.get(instance.id, {}).get(unit),
+        of_partition=lambda gpu, instance: gpu.partition_activity_ratio.get(instance.id, {}).get(unit),
     )
 
 
-def _memory(name: str, part: str, of_instance: Callable[[Gpu, Partition], float | None] | None = None) -> Field:
+def _memory(name: str, part: str, of_partition: ReadPartition | None = None) -> Field:
     return Field(
         f"DEV_FB_{name}",
         f"Memory {part}, in MiB.",
         lambda gpu: getattr(gpu.memory, f"{part}_bytes", None),
-        1 / MIB,
-        of_instance=of_instance,
-        is_divided=of_instance is not None,
+        MEBIBYTES,
+        of_partition=of_partition,
+        is_divided=of_partition is not None,
     )
 
 
@@ -145,7 +131,7 @@ CLOCKS = (
         "DEV_SM_CLOCK",
         "SM clock, or AMD's graphics clock, in MHz.",
         lambda gpu: gpu.clock_hertz.get("sm", gpu.clock_hertz.get("graphics")),
-        1e-6,
+        MEGAHERTZ,
     ),
     _clock("MEM", "memory"),
     _clock("VIDEO", "video"),
@@ -172,9 +158,9 @@ HEAT_AND_POWER = (
     _temperature_limit("SLOWDOWN", "slowdown"),
     _temperature_limit("SHUTDOWN", "shutdown"),
     Field("DEV_GPU_TEMP_LIMIT", "Degrees left (NVIDIA's T.Limit).", lambda gpu: gpu.temperature_margin_celsius),
-    Field("DEV_FAN_SPEED", "Fan speed, in percent.", lambda gpu: gpu.fan_speed_ratio, 100),
+    Field("DEV_FAN_SPEED", "Fan speed, in percent.", lambda gpu: gpu.fan_speed_ratio, PERCENT),
     Field("DEV_POWER_USAGE", "Power, in watts.", lambda gpu: gpu.power_watts),
-    _counter("DEV_TOTAL_ENERGY_CONSUMPTION", "Energy, in mJ.", lambda gpu: gpu.energy_joules_total, 1000),
+    _counter("DEV_TOTAL_ENERGY_CONSUMPTION", "Energy, in mJ.", lambda gpu: gpu.energy_joules_total, MILLIJOULES),
     Field("DEV_ENFORCED_POWER_LIMIT", "The power limit in force, in watts.", lambda gpu: gpu.power_limit_watts),
     _power_setting("", "requested"),
     _power_setting("_MIN", "minimum"),
@@ -231,13 +217,13 @@ LINKS = (
         "DEV_NVLINK_BANDWIDTH_TOTAL",
         "Traffic of all NVLinks in both directions, in thousands of KiB a second.",
         _nvlink_traffic,
-        1 / NVLINK_MEGABYTE,
+        NVLINK_MEGABYTES,
     ),
     Field(
         "DEV_NVLINK_BANDWIDTH_L0",
         "Traffic of NVLink 0 in both directions, in thousands of KiB a second.",
         lambda gpu: gpu.nvlink_port_bytes_per_second.get(0),
-        1 / NVLINK_MEGABYTE,
+        NVLINK_MEGABYTES,
     ),
     *map(_nvlink_errors, ("crc_flit", "crc_data", "replay", "recovery")),
 )

@@ -1,0 +1,1 @@
+"""The GPUs' readings under the metric names of other exporters."""

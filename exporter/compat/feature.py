@@ -1,0 +1,25 @@
+"""Wires other exporters' names into the exporter. A table is imported only when its `compat` key is on."""
+
+from collections.abc import Sequence
+
+from exporter.config.schema import Compat
+from exporter.core.family import Family, FamilyCollector
+from exporter.core.feature import Feature
+
+
+class DcgmCollector(FamilyCollector):
+    """Serves dcgm-exporter's metrics when `compat.dcgm` or `compat.dcgm_4_9` is on."""
+
+    title = "DCGM"
+    families = ()
+
+    @classmethod
+    def families_under(cls, compat: Compat) -> Sequence[Family]:
+        if not compat.has_dcgm_names:
+            return ()
+        from exporter.compat import dcgm
+
+        return dcgm.families(compat)
+
+
+FEATURE = Feature(collectors=(DcgmCollector,))

@@ -1,1 +1,0 @@
-"""The GPUs' readings under dcgm-exporter's names."""

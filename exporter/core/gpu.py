@@ -104,6 +104,14 @@ class Memory(Record, frozen=True):
     reserved_bytes: int | None = None
 
 
+class HostMemory(Record, frozen=True):
+    """System memory that a GPU uses as its own: AMD's GTT, or unified memory. A node's GPUs all draw on one total."""
+
+    total_bytes: int
+    used_bytes: int | None
+    is_primary: bool = False  # programs get their GPU memory from here, and not from VRAM
+
+
 class XidsSeen(Record, frozen=True):
     """Counts the Xids that NVML has reported, by code. The counts restart when the listener's name changes."""
 
@@ -121,6 +129,7 @@ class Gpu(Record, frozen=True):
     hosts_vgpus: bool | None = None  # the driver shares the GPU among virtual machines, and runs no job of the host's
 
     memory: Memory | None = None
+    host_memory: HostMemory | None = None
     mig_enabled: bool | None = None
     partitions: tuple[Partition, ...] = ()
     processes: tuple[GpuProcess, ...] = ()

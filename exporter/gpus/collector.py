@@ -139,6 +139,18 @@ class LoadCollector(FamilyCollector):
             "GPU memory that the driver and firmware keep (NVIDIA).",
             lambda gpu: gpu.memory.reserved_bytes if gpu.memory else None,
         ),
+        per_gpu(
+            "gpu_host_memory_total_bytes",
+            "System memory that the GPU may use as its own: AMD's GTT (mem_info_gtt_total), or all of the host's "
+            "memory where it is unified, as on GB10. A node's GPUs share it, so do not add it up.",
+            lambda gpu: gpu.host_memory.total_bytes if gpu.host_memory else None,
+        ),
+        per_gpu(
+            "gpu_host_memory_used_bytes",
+            "System memory that the GPU uses as its own: AMD's GTT (mem_info_gtt_used), or the sum over the GPU's "
+            "processes where memory is unified.",
+            lambda gpu: gpu.host_memory.used_bytes if gpu.host_memory else None,
+        ),
         per_partition(
             "gpu_partition_memory_total_bytes", "A partition's memory.", lambda partition: partition.memory_total_bytes
         ),

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.rigs.amd.node import VRAM_BYTES, AmdNode
+from tests.rigs.amd.node import GTT_BYTES, VRAM_BYTES, AmdNode
 from tests.rigs.amd.tables import VERSIONS
 from tests.rigs.files import put, put_all
 
@@ -55,6 +55,8 @@ def test_every_value_of_an_mi300x_node(mi300x, backend):
         "gpu_memory_total_bytes": VRAM_BYTES,
         "gpu_memory_used_bytes": 4 << 30,
         "gpu_memory_free_bytes": VRAM_BYTES - (4 << 30),
+        "gpu_host_memory_total_bytes": GTT_BYTES,
+        "gpu_host_memory_used_bytes": 24 << 20,
         "gpu_power_watts": 503,
         "gpu_power_limit_watts": 750,
         "gpu_energy_joules_total": 500,

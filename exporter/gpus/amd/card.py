@@ -13,6 +13,7 @@ from exporter.config import Config
 from exporter.core.gpu import Gpu, GpuProcess, Memory, Partition
 from exporter.gpus.amd import identity, xgmi
 from exporter.gpus.amd.files import HWMON_LIMITS, PAGE_STATES, CardFiles
+from exporter.gpus.amd.gtt import read_gtt
 from exporter.gpus.amd.table import ApuTableError, Table
 from exporter.gpus.source import Parts, checked_memory, require_signs_of_life
 
@@ -76,6 +77,7 @@ class Card:
         self._identity = identity.read_identity(self._sysfs, address)
         self._module_version = identity.module_version(self._sysfs)
         self._virtual = identity.is_virtual_function(self._device)
+        self._is_mi300a = identity.is_mi300a(self._device)
         self._wants_processes = config.owners.processes
         self._node_ids: list[str] = []
         self._peers: dict[int, str] = {}
@@ -153,11 +155,14 @@ class Card:
         throttle_active = self._throttle_active(table)
         throttle_ticks, firmware_ticks = ({}, None) if throttle_active else _ticks(parts, table)
         power_limit = parts.one("power_limit", lambda: units.watts(values.power_limit_watts()))
+        memory = parts.one("memory", self._memory)
+        is_apu = self._is_mi300a or self._identity.is_integrated
         return Gpu(
             self._identity,
             gaps=parts.gaps,
             suspended=False,
-            memory=parts.one("memory", self._memory),
+            memory=memory,
+            host_memory=parts.one("host_memory", lambda: read_gtt(self._device, memory, is_apu=is_apu)),
             partitions=parts.one("partitions", self._read_partitions) or (),
             processes=self._read_processes(),
             utilization_ratio=parts.each("utilization", list(ACTIVITIES), utilization),

@@ -38,6 +38,11 @@ def is_virtual_function(device: str) -> bool:
     return Path(device, "physfn").exists() or bool(VIRTUAL_FUNCTION_IDS.fullmatch(optional_text(f"{device}/device")))
 
 
+def is_mi300a(device: str) -> bool:
+    """Returns True for the one APU that has a card's metrics table, and that counts as a card."""
+    return optional_text(f"{device}/device") == "0x74a0"
+
+
 def read_identity(sysfs: str, address: str) -> Identity:
     device = f"{sysfs}/bus/pci/devices/{address}"
     unique_id = units.text(optional_text(f"{device}/unique_id"))

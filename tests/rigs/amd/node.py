@@ -24,6 +24,7 @@ PORT_BY_DISTANCE = [0, 5, 3, 4, 1, 7, 2, 6]
 PORTS_IN_FIRMWARE_ORDER = [0, 3, 1, 2, 7, 6, 4, 5]
 HIVE_ID = 0x5A17C0DE12345678
 VRAM_BYTES = 206141652992
+GTT_BYTES = 1 << 40  # half of the host's memory, which is the driver's default
 RAS_BITS = {"umc": 0, "sdma": 1, "gfx": 2, "mmhub": 3, "xgmi_wafl": 7}
 RESET_SOURCES = {"job": 1, "ras": 2, "user": 5}
 SENSOR_FILES = ("*_busy_percent", "hwmon/*/*_input")
@@ -295,6 +296,7 @@ class AmdNode(Node):
         put_all(device, unique_id=f"{self.unique_id(number):016x}", xgmi_device_id=self.unique_id(number))
         put_all(device, gpu_busy_percent=80 + number, mem_busy_percent=30, pcie_replay_count=number)
         put_all(device, mem_info_vram_total=VRAM_BYTES, mem_info_vram_used=(number + 1) << 30)
+        put_all(device, mem_info_gtt_total=GTT_BYTES, mem_info_gtt_used=(number + 21) << 20)
         put_all(device, max_link_width=16, max_link_speed="32.0 GT/s PCIe", xgmi_physical_id=HIVE_NODES[number] - 1)
         mode = {1: "SPX", 2: "DPX", 8: "CPX"}[self.partitions]
         put_all(device, current_compute_partition=mode, current_memory_partition="NPS1")

@@ -10,7 +10,7 @@ from msgspec import inspect, to_builtins
 
 from exporter.app.features import CHECKS, COLLECTORS
 from exporter.app.page import COLLECTOR_UP
-from exporter.compat import dcgm
+from exporter.compat import dcgm, dcgm_4_9_fields
 from exporter.config import Config
 from exporter.data_path.device_messages import EVENTS as DEVICE_EVENTS
 from exporter.gpus.nvidia.xids import XIDS
@@ -40,6 +40,18 @@ def metric_reference():
         rows = ([f"`{family.name}`", family.type, ", ".join(family.labels), family.help] for family in families)
         introduction = " ".join(collector.__doc__.split())
         yield f"## {collector.title}\n\n{introduction}\n\n" + table(["Name", "Type", "Labels", "Meaning"], rows)
+
+
+def dcgm_reference():
+    rows = ([f"`{family.name}`", family.type, family.help] for family in dcgm.FAMILIES)
+    yield "### With `compat.dcgm`\n\n" + table(["Name", "Type", "Meaning"], rows)
+    older_names = {entry.field.name: entry.older_name for entry in dcgm_4_9_fields.ENTRIES}
+    older_names |= {"DEV_XID_ERROR": "DEV_XID_ERRORS", "XID_ERRORS_TOTAL": "XID_ERRORS_TOTAL"}
+    rows = []
+    for family in dcgm.FAMILIES_4_9:
+        older_name = older_names[family.short_name]
+        rows.append([f"`{family.name}`", family.type, family.help, older_name and f"`{family.prefix}{older_name}`"])
+    yield "### With `compat.dcgm_4_9`\n\n" + table(["Name in 4.9", "Type", "Meaning", "Up to 4.8"], rows)
 
 
 def type_name(kind):
@@ -166,10 +178,7 @@ def main():
         page("checks.md", check_reference()),
         page("findings.md", finding_reference()),
         page("events.md", event_reference()),
-        page(
-            "dcgm.md",
-            [table(["Name", "Type", "Meaning"], ([f"`{it.name}`", it.type, it.help] for it in dcgm.FAMILIES))],
-        ),
+        page("dcgm.md", dcgm_reference()),
     ]
     stale = [(path, text) for path, text in wanted if not path.exists() or path.read_text() != text]
     for path, text in stale:

@@ -34,9 +34,13 @@ def _power_setting(suffix: str, setting: str) -> Field:
     return Field(f"DEV_POWER_MGMT_LIMIT{suffix}", help, lambda gpu: gpu.power_setting_watts.get(setting))
 
 
+def throttle_seconds(gpu: Gpu, reason: str) -> float | None:
+    return gpu.policy_seconds_total.get(reason, gpu.throttle_seconds_total.get(reason))
+
+
 def _violation(name: str, reason: str) -> Field:
     def nanoseconds(gpu: Gpu) -> int | None:
-        seconds = gpu.policy_seconds_total.get(reason, gpu.throttle_seconds_total.get(reason))
+        seconds = throttle_seconds(gpu, reason)
         return None if seconds is None else round(seconds * 1e9)
 
     return _counter(f"DEV_{name}_VIOLATION", f"Time with the clocks held down for {reason}, in ns.", nanoseconds)

@@ -328,11 +328,9 @@ class Kubernetes(Section, frozen=True):
 class Compat(Section, frozen=True):
     """These keys turn on other exporters' metric names."""
 
-    dcgm: Annotated[bool, about("Whether [dcgm-exporter's metrics](dcgm.md) are served too, as named up to 4.8.")] = (
-        False
-    )
+    dcgm: Annotated[bool, about("Whether [dcgm-exporter's metrics](dcgm.md) up to 4.8 are served too.")] = False
     dcgm_4_9: Annotated[
-        bool, about("Whether they are served under the names of dcgm-exporter 4.9. It can be on beside `dcgm`.")
+        bool, about("Whether those of dcgm-exporter 4.9 are served too. It can be on beside `dcgm`.")
     ] = False
     amd: Annotated[bool, about("Whether the metrics of AMD's device-metrics-exporter are served too.")] = False
     amd_prefix: Annotated[MetricPrefix, about("What the names of AMD's metrics start with, such as `amd_`.")] = ""

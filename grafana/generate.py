@@ -157,6 +157,12 @@ def node():
         busy,
     )
     yield graph("Memory in use", "Without what the driver reserves.", "bytes", {"{{gpu}}": of("gpu_memory_used_bytes")})
+    yield graph(
+        "Host memory",
+        "What each GPU uses of the host's memory, and what the host has left. An APU or a GB10 keeps its model here.",
+        "bytes",
+        {"{{gpu}}": of("gpu_host_memory_used_bytes"), "available": of("node_memory_available_bytes")},
+    )
     sensors = {"{{gpu}} {{sensor}}": of("gpu_temperature_celsius")}
     yield graph("Temperature", "Every sensor. MI300 has a hotspot where NVIDIA has a core.", "celsius", sensors)
     power = {"{{gpu}}": of("gpu_power_watts"), "limit": f"min({of('gpu_power_limit_watts')})"}

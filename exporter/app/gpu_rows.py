@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from exporter.base.actions import Action
-from exporter.core.gpu import Gpu
+from exporter.core.gpu import Gpu, HostMemory
 from exporter.core.report import Report
 from exporter.core.snapshot import GpuStatus, Snapshot
 from exporter.health.state import Health
@@ -36,6 +36,7 @@ class GpuRow(Struct):
     owners: list[str] = []  # the first MAX_OWNERS of `owner_count`
     owner_count: int = 0
     may_have_other_owners: bool = True
+    is_host_memory: bool = False  # the two figures for memory are of what the GPU shares with the host
 
 
 def gpu_rows(report: Report) -> list[GpuRow]:
@@ -83,9 +84,10 @@ def _has_left_the_bus(address: str, snapshot: Snapshot) -> bool:
 
 def _fill_values(row: GpuRow, reading: Gpu) -> None:
     row.utilization_ratio = reading.utilization_ratio.get("compute")
-    if reading.memory:
-        row.memory_used_bytes = reading.memory.used_bytes
-        row.memory_total_bytes = reading.memory.total_bytes
+    if memory := reading.primary_memory:
+        row.memory_used_bytes = memory.used_bytes
+        row.memory_total_bytes = memory.total_bytes
+        row.is_host_memory = isinstance(memory, HostMemory)
     row.temperature_celsius = max(reading.temperature_celsius.values(), default=None)
     row.power_watts = reading.power_watts
     row.clock_hertz = reading.clock_hertz.get("graphics")

@@ -14,6 +14,7 @@ from exporter.app.page import render_for_evidence
 from exporter.app.usage import UsageMeter
 from exporter.base.clock import current_moment
 from exporter.base.host import node_name
+from exporter.base.meminfo import available_memory_bytes
 from exporter.base.records import Failure
 from exporter.base.waiting import comes_true
 from exporter.config import Config
@@ -387,6 +388,7 @@ class Sampler:
             self.with_surveys(snapshot),
             usage=self._usage.measure([*self._pool.pids, *self._one_shots.pool.pids, *self._data_path.pool.pids]),
             hostname=node_name(),
+            available_memory_bytes=available_memory_bytes(self.config.sampling.procfs),
             simulated=self._simulated,
             reload_error=self.reload_error,
         )

@@ -92,7 +92,7 @@ def _tally(incidents: int, checks: list[CheckResult]) -> str:
 
 
 def _sections(node: NodeReport) -> Iterator[tuple[str, list[str]]]:
-    yield "Host", aligned(_host_rows(node.host)) if node.host else []
+    yield "Host", aligned(_host_rows(node.host, node.available_memory_bytes)) if node.host else []
     columns = ["GPU", "Address", "Slot", "Model", "Memory", "Chip", "SMs", "Driver", "Serial"]
     yield "GPUs", aligned([columns, *map(_gpu_row, node.gpus)]) if node.gpus else []
     native = {gpu.model: [name for name, has in gpu.features.items() if has] for gpu in node.gpus if gpu.features}
@@ -115,18 +115,23 @@ def _sections(node: NodeReport) -> Iterator[tuple[str, list[str]]]:
     yield "RDMA ports", aligned([list(PORT_COLUMNS), *map(port_row, node.rdma_ports)]) if node.rdma_ports else []
 
 
-def _host_rows(host: Host) -> list[list[str]]:
+def _host_rows(host: Host, available_bytes: int | None) -> list[list[str]]:
+    memory = size_in_words(host.memory_bytes)
+    if available_bytes is not None:
+        memory += f", {size_in_words(available_bytes)} available"
     return [
         ["System", f"{host.os}, kernel {host.kernel}, {host.machine}"],
         ["CPU", f"{host.cpu_model}, {host.physical_cores or '?'} cores, {host.logical_cores or '?'} threads"],
         ["Extensions", _listed([name.upper() for name, has in host.cpu_extensions.items() if has])],
-        ["Memory", size_in_words(host.memory_bytes)],
+        ["Memory", memory],
     ]
 
 
 def _gpu_row(gpu: GpuFacts) -> list[str]:
     memory = "" if gpu.readable else "unreadable"
-    if gpu.memory_bytes:
+    if gpu.host_memory_bytes:
+        memory = f"{size_in_words(gpu.host_memory_bytes)} shared"
+    elif gpu.memory_bytes:
         memory = size_in_words(gpu.memory_bytes)
     place = ["" if gpu.index is None else str(gpu.index), gpu.address, gpu.slot]
     multiprocessors = str(gpu.cuda.multiprocessors) if gpu.cuda else ""

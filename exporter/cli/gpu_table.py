@@ -37,6 +37,9 @@ def table_notes(gpus: list[GpuRow]) -> list[str]:
         )
     if any(gpu.vendor == "amd" and gpu.partitions for gpu in gpus):
         notes.append("A row is a whole card. amd-smi numbers each partition, so give it the address.")
+    if sharing := [as_printed(gpu.address) for gpu in gpus if gpu.is_host_memory]:
+        which = "Memory" if len(sharing) == len(gpus) else f"The memory of {', '.join(sharing)}"
+        notes.append(f"{which} is shared with the host, so less may be free than it seems.")
     return notes
 
 

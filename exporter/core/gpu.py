@@ -197,6 +197,13 @@ class Gpu(Record, frozen=True):
     nvlink_port_bytes_per_second: dict[int, float] = {}  # in both directions together
 
     @property
+    def primary_memory(self) -> Memory | HostMemory | None:
+        """The memory that programs get on this GPU: the host's on an APU or with unified memory, and otherwise VRAM."""
+        if self.host_memory and self.host_memory.is_primary:
+            return self.host_memory
+        return self.memory
+
+    @property
     def is_empty(self) -> bool:
         """Whether the driver has answered "unsupported" to everything, as it can for a GPU that is gone."""
         return not (self.suspended or self.memory or self.temperature_celsius or self.utilization_ratio)

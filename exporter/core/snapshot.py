@@ -81,6 +81,7 @@ class Snapshot(Record, frozen=True):
     for_a_person: bool = False  # and not for a daemon: the caller's own caches and settings matter
     partial: bool = False  # the poll has not finished
     reload_error: str = ""
+    available_memory_bytes: int | None = None  # of the host
 
     @property
     def card_count(self) -> int:

@@ -38,7 +38,7 @@ def per_fit(name: str, help: str, read: Callable[[Fit], float | None]) -> Family
 
 
 class ReadinessCollector(FamilyCollector):
-    """The stable facts of [`doctor`](doctor.md)'s report."""
+    """The facts of [`doctor`](doctor.md)'s report."""
 
     title = "The node"
     families = (
@@ -52,6 +52,11 @@ class ReadinessCollector(FamilyCollector):
         of_host("node_cpu_threads", "Logical CPUs.", lambda host: host.logical_cores),
         of_host("node_cpu_extension", "1 if the CPU has it.", lambda host: host.cpu_extensions, by=("extension",)),
         of_host("node_memory_total_bytes", "The host's memory.", lambda host: host.memory_bytes),
+        per_node(
+            "node_memory_available_bytes",
+            "The host's memory that programs could still get without swapping (MemAvailable), as of this reading.",
+            lambda report: report.snapshot.available_memory_bytes,
+        ),
         per_gpu(
             "gpu_feature_native",
             "1 if the chip does this in hardware: bf16, fp8, nvfp4, mxfp4, or flash_attention_2, _3 or _4. A chip or "
@@ -115,7 +120,8 @@ class ModelCollector(FamilyCollector):
         ),
         per_fit(
             "model_min_gpus",
-            "The fewest GPUs of this kind whose memory, less what the driver reserves, holds the weights alone.",
+            "The fewest GPUs of this kind whose memory, less what the driver reserves, holds the weights alone. "
+            "Memory that is shared with the host counts as far as it is available.",
             lambda fit: fit.gpus_needed,
         ),
     )

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from exporter.core.gpu import Driver
+from exporter.core.gpu import Driver, HostMemory
 from exporter.core.snapshot import GpuStatus, Snapshot
 from exporter.data_path.readings import DataPath, RdmaPort
 from exporter.doctor.readings import CudaDevice, CudaStart, Environment, Environments, Host, Model, Models
@@ -39,6 +39,7 @@ class GpuFacts(Struct):
     cuda: CudaDevice | None
     links: list[LinkFacts]
     slot: str = ""
+    host_memory_bytes: int | None = None  # only for a GPU whose programs get their memory from the host
 
 
 class PortFacts(Struct):
@@ -64,6 +65,7 @@ class NodeReport(Struct):
     models: tuple[Model, ...] = ()
     rdma_ports: list[PortFacts] = []
     nvswitches: list[str] = []
+    available_memory_bytes: int | None = None  # of the host
 
 
 def node_report(snapshot: Snapshot) -> NodeReport:
@@ -76,6 +78,7 @@ def node_report(snapshot: Snapshot) -> NodeReport:
         snapshot.find(Models) or (),
         [_port_facts(port) for port in path.ports],
         [address for address, device in (path.devices or {}).items() if device.kind == "nvswitch"],
+        snapshot.available_memory_bytes,
     )
 
 
@@ -125,6 +128,7 @@ def _port_facts(port: RdmaPort) -> PortFacts:
 
 def _facts(gpu: GpuStatus, snapshot: Snapshot) -> GpuFacts:
     who, now = gpu.identity, gpu.reading
+    memory = now.primary_memory if now else None
     return GpuFacts(
         gpu.address,
         gpu.vendor,
@@ -140,4 +144,5 @@ def _facts(gpu: GpuStatus, snapshot: Snapshot) -> GpuFacts:
         cuda_device(gpu, snapshot),
         [LinkFacts(link.protocol, link.port, link.peer, link.up) for link in (now.links if now else ())],
         who.slot,
+        host_memory_bytes=memory.total_bytes if isinstance(memory, HostMemory) else None,
     )

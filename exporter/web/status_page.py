@@ -12,7 +12,7 @@ from exporter.base.actions import takes_out_of_service
 from exporter.base.clock import time_in_words
 from exporter.base.units import printable, size_in_words
 from exporter.core.check import CheckResult
-from exporter.core.gpu import Memory
+from exporter.core.gpu import HostMemory, Memory
 from exporter.core.report import Report
 from exporter.core.snapshot import GpuStatus
 from exporter.doctor.node_report import PORT_COLUMNS, PROTOCOLS, NodeReport, link_matrix, port_row
@@ -183,8 +183,10 @@ def _gpu_action(gpu: GpuStatus, report: Report) -> str:
     return _badge("error" if takes_out_of_service(action) else "warn", action)
 
 
-def _memory(memory: Memory) -> str:
+def _memory(memory: Memory | HostMemory) -> str:
     total = f"{memory.total_bytes / 2**30:.0f} GiB"
+    if isinstance(memory, HostMemory):
+        total += " shared"
     return total if memory.used_bytes is None else f"{memory.used_bytes / 2**30:.0f} of {total}"
 
 
@@ -205,7 +207,7 @@ def _gpu_row(gpu: GpuStatus, report: Report) -> list[str]:
     return [
         *row,
         "" if busy is None else f"{busy:.0%}",
-        _memory(now.memory) if now.memory else "",
+        _memory(now.primary_memory) if now.primary_memory else "",
         f"{max(now.temperature_celsius.values()):.0f} °C" if now.temperature_celsius else "",
         f"{now.power_watts:.0f} W" if now.power_watts else "",
         f"{sum(states)} of {len(states)}" if states else "",

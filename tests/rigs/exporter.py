@@ -137,6 +137,7 @@ class Node:
         self.kernel_log, self.control_socket, self.procfs = folder / "kmsg", folder / "c.sock", folder / "proc"
         put(self.procfs / "cpuinfo", "model name : Test CPU\nflags : avx avx2 fma")
         (self.procfs / "locks").symlink_to("/proc/locks")
+        self.set_memory(total=2 << 40, available=1900 << 30)
         self.reboot()
         self.wrapper = []
         self.settings = {}
@@ -146,6 +147,11 @@ class Node:
         health = {"kernel_log": str(self.kernel_log), "control_socket": str(self.control_socket)}
         sampling = {"sysfs": str(self.sysfs), "procfs": str(self.procfs)}
         return merged(DEFAULT_SETTINGS, {"sampling": sampling, "health": health})
+
+    def set_memory(self, total, available):
+        """Writes the first lines of meminfo, from sizes in bytes."""
+        sizes = {"MemTotal:": total, "MemFree:": available // 3, "MemAvailable:": available, "Buffers:": 1 << 20}
+        put(self.procfs / "meminfo", "\n".join(f"{name:16}{size // 1024:8} kB" for name, size in sizes.items()))
 
     def reboot(self):
         put(self.procfs / "sys/kernel/random/boot_id", uuid.uuid4())

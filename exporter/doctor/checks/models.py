@@ -11,6 +11,7 @@ from exporter.base.units import size_in_words
 from exporter.config import Config
 from exporter.core.check import CheckResult, check
 from exporter.core.snapshot import GpuStatus, Snapshot, gpu_kinds
+from exporter.doctor.model_memory import UsableMemory, usable_memory
 from exporter.doctor.readings import Model, Models
 from exporter.gpus.chips import native_features
 
@@ -31,6 +32,7 @@ class Fit(NamedTuple):
     gpus_needed: int | None
     gpus_present: int
     tensor_parallel_size: int | None  # the least that is valid and holds the weights
+    memory: UsableMemory  # of each GPU
 
 
 def fits(model: Model, snapshot: Snapshot) -> Iterator[Fit]:
@@ -40,9 +42,12 @@ def fits(model: Model, snapshot: Snapshot) -> Iterator[Fit]:
         answers = {name: features.get(name) for name in model.formats}
         emulated = [name for name, native in answers.items() if native is False]
         is_known = emulated or (answers and all(answers.values()))
-        whole = [it for it in snapshot.gpus if it.identity.model == gpu.identity.model and not _is_partitioned(it)]
-        usable = _usable_bytes(whole)
-        needed = math.ceil(model.weight_bytes / usable) if model.weight_bytes and usable > 0 else None
+        alike = [other for other in snapshot.gpus if other.identity.model == gpu.identity.model]
+        whole = [other for other in alike if not _is_partitioned(other)]
+        memory = usable_memory(whole, snapshot)
+        needed = None
+        if model.weight_bytes and memory.size_bytes > 0:
+            needed = math.ceil(model.weight_bytes / memory.size_bytes)
         yield Fit(
             gpu.identity.model,
             emulated,
@@ -52,17 +57,12 @@ def fits(model: Model, snapshot: Snapshot) -> Iterator[Fit]:
             tensor_parallel_size=next(
                 (size for size in model.tensor_parallel_sizes if needed and size >= needed), None
             ),
+            memory=memory,
         )
 
 
 def _is_partitioned(gpu: GpuStatus) -> bool:
     return bool(gpu.partitions or (gpu.reading and (gpu.reading.mig_enabled or gpu.reading.partitions)))
-
-
-def _usable_bytes(gpus: list[GpuStatus]) -> int:
-    """What a job could have of the smallest of these GPUs if it were idle, or 0 if none was read."""
-    memories = [gpu.reading.memory for gpu in gpus if gpu.reading and gpu.reading.memory]
-    return min((memory.total_bytes - (memory.reserved_bytes or 0) for memory in memories), default=0)
 
 
 def _needs_pipeline(model: Model, fit: Fit) -> bool:
@@ -78,6 +78,8 @@ def _has_room(fit: Fit) -> bool:
 
 def _fit_in_words(model: Model, fit: Fit) -> str:
     sentences = [f"The weights alone need {fit.gpus_needed} x {fit.gpu_model}; the node has {fit.gpus_present}."]
+    if fit.memory.is_host_memory:
+        sentences.append(f"Each can use {size_in_words(fit.memory.size_bytes)} of the host's memory.")
     if fit.tensor_parallel_size not in (None, fit.gpus_needed):
         sentences.append(f"The least valid tensor-parallel size is {fit.tensor_parallel_size}.")
     if _needs_pipeline(model, fit):
@@ -166,7 +168,10 @@ def model_fits(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
             suggestion = "Split it by layers, as with vLLM's --pipeline-parallel-size, or use a smaller format."
             yield CheckResult.of("warn", message, suggestion, model.name)
         elif known:
-            yield CheckResult.of("warn", message, "Spread it over several nodes, or use a smaller format.", model.name)
+            suggestion = "Spread it over several nodes, or use a smaller format."
+            if any(fit.memory.is_host_memory for fit in known):
+                suggestion += " Or free some of the host's memory, and on AMD check the limit ttm.pages_limit."
+            yield CheckResult.of("warn", message, suggestion, model.name)
         elif model.weight_bytes and any(fit.gpus_present == 0 for fit in every_fit):
             message = f"The GPUs are partitioned, and the fit of {model.name} on a partition is not judged"
             suggestion = "Compare the size of the weights with the memory of one partition."

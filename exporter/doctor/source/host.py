@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from exporter.base import units
+from exporter.base.meminfo import total_memory_bytes
 from exporter.base.sysfs import optional_text
 from exporter.doctor.readings import Host
 
@@ -37,7 +38,7 @@ def read_host(procfs: str, sysfs: str) -> Host:
         cpu_model=units.text(cpu.get("model name") or ARM_PARTS.get(part, f"Arm part {part}" if part else "")),
         physical_cores=psutil.cpu_count(logical=False),
         logical_cores=psutil.cpu_count(),
-        memory_bytes=psutil.virtual_memory().total,
+        memory_bytes=total_memory_bytes(procfs) or psutil.virtual_memory().total,
         cpu_extensions={
             name: flag in cpu[key].split() for key in EXTENSIONS if key in cpu for name, flag in EXTENSIONS[key].items()
         },

@@ -10,7 +10,7 @@ from exporter.base import units
 from exporter.base.records import SourceError
 from exporter.base.sysfs import ReadError, link_name, names_in, optional_text, read_int, read_text
 from exporter.config import Config
-from exporter.core.gpu import Gpu, GpuProcess, Memory, Partition
+from exporter.core.gpu import Gpu, GpuProcess, HostMemory, Memory, Partition
 from exporter.gpus.amd import identity, xgmi
 from exporter.gpus.amd.files import HWMON_LIMITS, PAGE_STATES, CardFiles
 from exporter.gpus.amd.gtt import read_gtt
@@ -156,13 +156,12 @@ class Card:
         throttle_ticks, firmware_ticks = ({}, None) if throttle_active else _ticks(parts, table)
         power_limit = parts.one("power_limit", lambda: units.watts(values.power_limit_watts()))
         memory = parts.one("memory", self._memory)
-        is_apu = self._is_mi300a or self._identity.is_integrated
         return Gpu(
             self._identity,
             gaps=parts.gaps,
             suspended=False,
             memory=memory,
-            host_memory=parts.one("host_memory", lambda: read_gtt(self._device, memory, is_apu=is_apu)),
+            host_memory=parts.one("host_memory", lambda: self._host_memory(memory)),
             partitions=parts.one("partitions", self._read_partitions) or (),
             processes=self._read_processes(),
             utilization_ratio=parts.each("utilization", list(ACTIVITIES), utilization),
@@ -196,6 +195,12 @@ class Card:
     def _memory(self) -> Memory:
         total, used = self._values.vram_bytes()
         return checked_memory(total, total - used, used)
+
+    def _host_memory(self, vram: Memory | None) -> HostMemory:
+        if self._is_mi300a:
+            # It has no VRAM. What AMD SMI reports as its VRAM is a part of its GTT.
+            return read_gtt(self._device, None, is_apu=True)
+        return read_gtt(self._device, vram, is_apu=self._identity.is_integrated)
 
     def _read_partitions(self) -> tuple[Partition, ...]:
         mode = identity.partition_mode(self._device)

@@ -11,7 +11,6 @@ def read_gtt(device: str, vram: Memory | None, *, is_apu: bool) -> HostMemory:
     """Returns a GPU's GTT.
 
     On an APU, the driver gives compute programs whichever of VRAM and GTT is larger (`apu_prefer_gtt` in amdgpu).
-    MI300A has no VRAM, and what AMD SMI reports as its VRAM is a part of its GTT.
     """
     total = _read_size(f"{device}/mem_info_gtt_total")
     if total == 0:

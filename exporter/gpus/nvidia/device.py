@@ -23,6 +23,7 @@ from exporter.gpus.nvidia.occupancy import (
 )
 from exporter.gpus.nvidia.process_use import divide_utilization
 from exporter.gpus.nvidia.slot import read_module_id, slot_of
+from exporter.gpus.nvidia.unified_memory import UNIFIED_CHIPS, read_unified_memory
 from exporter.gpus.nvidia.xid_listener import XidListener
 from exporter.gpus.source import Parts, first_supported, require_signs_of_life
 
@@ -85,6 +86,7 @@ class Device:
         self._gpm = Gpm(handle, with_nvlink=config.compat.has_dcgm_names) if config.nvidia.gpm else None
         self._dcgm_extras = dcgm_extras.DcgmExtras(handle, clock) if config.compat.has_dcgm_names else None
         self._wants_processes = config.owners.processes
+        self._procfs = config.sampling.procfs
         self._sees_host_processes = sees_host_processes(config.sampling.procfs)
         self._history = history
         self._links = NvLinks(handle, history.link_peers)
@@ -132,6 +134,10 @@ class Device:
         # A vGPU host's list lacks the processes of its guests.
         has_hidden_users = mig_enabled or hosts_vgpus is not False or self._may_hide_processes(parts)
         lists_every_process = listed is not None and not has_hidden_users
+        host_memory = None
+        if identity.compute_capability in UNIFIED_CHIPS:
+            all_processes = listed.processes if listed and lists_every_process else None
+            host_memory = parts.one("host_memory", lambda: read_unified_memory(self._procfs, all_processes))
         utilization = self._utilization(parts)
         throttle_mask = parts.one("throttle", lambda: throttle.read_mask(handle))
         sensors = {"core": self._core_temperature, "memory": lambda: fields.get(MEMORY_TEMPERATURE_FIELD)}
@@ -142,6 +148,7 @@ class Device:
             persistence_mode=parts.one("persistence_mode", lambda: units.flag(get.setting("PersistenceMode"))),
             hosts_vgpus=hosts_vgpus,
             memory=memory,
+            host_memory=host_memory,
             mig_enabled=mig_enabled,
             partitions=instances,
             processes=listed.processes if listed else (),

@@ -950,6 +950,12 @@ groups:
         labels: {"finding": "link_recovering", "action": "watch", "step": "See whether it goes on. A link's errors often rise for days before it fails."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
+        labels: {"finding": "link_bit_errors", "action": "watch", "step": "See whether it goes on. A link's errors often rise for days before it fails."}
+      - record: finding:gpunode_next_step:info
+        expr: vector(1)
+        labels: {"finding": "c2c_errors_rising", "action": "watch", "step": "See whether it goes on. A link's errors often rise for days before it fails."}
+      - record: finding:gpunode_next_step:info
+        expr: vector(1)
         labels: {"finding": "pcie_narrow", "action": "drain", "step": "Let the running job finish, and reboot. If it stays narrow, have the GPU reseated."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)

@@ -39,6 +39,7 @@ class Identity(Record, frozen=True):
     vbios_version: str = ""
     part_number: str = ""
     slot: str = ""  # the module's position on its baseboard, as the vendor numbers it
+    nvlink_domain: str = ""  # the cluster UUID and the clique of its NVLink fabric, as UUID.CLIQUE
 
 
 def gpu_name(address: str, index: int | None, slot: str) -> str:
@@ -183,6 +184,8 @@ class Gpu(Record, frozen=True):
 
     links: tuple[Link, ...] = ()
     xgmi_bytes_total: dict[str, int] = {}  # receive, transmit; only on a chip that counts all its ports together
+    worst_link_bit_error_ratio: float | None = None
+    c2c_errors_total: dict[str, int] = {}
     fabric_state: str | None = None
     fabric_health: str | None = None
 

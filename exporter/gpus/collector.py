@@ -13,7 +13,8 @@ def _identities(report: Report) -> Iterator[Row]:
         who = gpu.identity
         index = "" if who.index is None else str(who.index)
         card = who.model, who.uuid, who.serial, who.architecture, who.driver_version
-        yield (gpu.address, gpu.vendor, index, *card, who.slot), 1
+        board = who.slot, who.vbios_version, who.part_number, who.nvlink_domain
+        yield (gpu.address, gpu.vendor, index, *card, *board), 1
 
 
 def _on_bus(report: Report) -> dict[str, int]:
@@ -44,8 +45,22 @@ class InventoryCollector(FamilyCollector):
         Family(
             "gpu_info",
             "A GPU's identity, as last read: it stays while the GPU is down. What was never read is empty. "
-            "`slot` is its position on the baseboard, and is empty for a PCIe card.",
-            ("gpu", "vendor", "index", "model", "uuid", "serial", "architecture", "driver_version", "slot"),
+            "`slot` is its position on the baseboard, and is empty for a PCIe card. `nvlink_domain` is the "
+            "UUID.CLIQUE of an NVLink fabric that spans nodes, such as a GB200 rack.",
+            (
+                "gpu",
+                "vendor",
+                "index",
+                "model",
+                "uuid",
+                "serial",
+                "architecture",
+                "driver_version",
+                "slot",
+                "vbios_version",
+                "part_number",
+                "nvlink_domain",
+            ),
             _identities,
         ),
         per_node(
@@ -378,6 +393,17 @@ class LinkCollector(FamilyCollector):
             "NVLink errors: replay, recovery and crc up to Hopper; recovery, failed_recovery, receive, integrity, "
             "effective and symbol on Blackwell. XGMI errors are the ECC block xgmi_wafl.",
             lambda link: link.errors_total,
+            by=("error",),
+        ),
+        per_gpu(
+            "gpu_worst_link_bit_error_ratio",
+            "The highest effective bit error rate among the NVLinks that are up (Blackwell on). 0 means no errors.",
+            lambda gpu: gpu.worst_link_bit_error_ratio,
+        ),
+        per_gpu(
+            "gpu_c2c_errors_total",
+            "Errors of the C2C links between the GPU and its Grace CPU: crc, replay and back_to_back_replay.",
+            lambda gpu: gpu.c2c_errors_total,
             by=("error",),
         ),
         per_gpu(

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from exporter.base.records import Failure
 from exporter.config import Config
 from exporter.core.gpu import Gpu, GpuProcess, Identity, Partition, Vendor
@@ -24,6 +26,7 @@ class KnownGpu:
     stale_table: StaleTableDetector = field(default_factory=StaleTableDetector)
 
     def record(self, address: str, source: str, gpu: Gpu, boot_seconds: float) -> GpuStatus:
+        gpu = self._with_last_domain(gpu)
         self._learn(gpu)
         if failure := self.stale_table.failure_of(gpu, boot_seconds):
             return self.record_failure(address, failure)
@@ -32,6 +35,15 @@ class KnownGpu:
     def record_failure(self, address: str, failure: Failure) -> GpuStatus:
         self.counters.record_failure(failure)
         return self.status(address, failure=failure)
+
+    def _with_last_domain(self, gpu: Gpu) -> Gpu:
+        """Returns the reading with the card's last NVLink domain, if it names none while its fabric is not working."""
+        last = self.identity
+        if not last.nvlink_domain or gpu.identity.nvlink_domain or gpu.identity.uuid not in ("", last.uuid):
+            return gpu
+        if gpu.fabric_state == "completed" and gpu.fabric_health in ("healthy", None):
+            return gpu
+        return replace(gpu, identity=replace(gpu.identity, nvlink_domain=last.nvlink_domain))
 
     def _learn(self, gpu: Gpu) -> None:
         """Keeps what a passing error left blank, so that a GPU's labels hold still."""

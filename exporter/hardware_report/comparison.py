@@ -16,7 +16,7 @@ from exporter.gpus.vendors import VENDORS
 
 SECONDS_BETWEEN_READINGS = 0.2
 # Nothing here may tell whose machine it is.
-PRIVATE_LABELS = {"uuid", "serial", "user", "target", "affects"}
+PRIVATE_LABELS = {"uuid", "serial", "user", "target", "affects", "nvlink_domain"}
 Ranges = dict[str, tuple[float, float]]  # the least and the most that each series was
 
 

@@ -63,7 +63,7 @@ async def add_comparison(document: Document, sampler: Sampler, snapshot: Snapsho
             rows = [compare(series, ours.get(series), value) for series, value in theirs[gpu.address].items()]
         elif gpu.vendor not in failures:
             document.disagreements.append(f"GPU {number} is not listed by the vendor's tool.")
-        document.gpus.append(GpuEntry(replace(gpu.identity, uuid="", serial=""), rows, ours))
+        document.gpus.append(GpuEntry(replace(gpu.identity, uuid="", serial="", nvlink_domain=""), rows, ours))
     # amd-smi lists a partition as a further PCI function of its card.
     known = {it[:-2] for it in (*(gpu.address for gpu in snapshot.gpus), *sampler.config.sampling.ignore_gpus)}
     if others := {address[:-2] for address in theirs} - known:

@@ -33,6 +33,8 @@ WORDS = {
     "xgmi_corrected_rising": "has rising corrected XGMI errors",
     "link_errors_rising": "has rising NVLink errors",
     "link_recovering": "has had to recover an NVLink",
+    "link_bit_errors": "has an NVLink with a high bit error rate",
+    "c2c_errors_rising": "has rising errors on its link to the CPU",
     "pcie_narrow": "has lost PCIe lanes",
     "pcie_replays_rising": "has rising PCIe replays",
     "pcie_fatal_error": "had a fatal PCIe error",

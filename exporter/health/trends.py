@@ -124,6 +124,8 @@ def _counters(gpu: Gpu) -> dict[Key, float]:
             counters["xgmi_corrected" if block == "xgmi_wafl" else "ecc_corrected", block, ""] = count
         elif severity == "deferred":
             counters["ecc_deferred", block, ""] = count
+    for error, count in gpu.c2c_errors_total.items():
+        counters["c2c_errors", error, ""] = count
     if "replay" in gpu.pcie_errors_total:
         counters["pcie_replays", "", ""] = gpu.pcie_errors_total["replay"]
     for reason, seconds in gpu.throttle_seconds_total.items():

@@ -167,7 +167,8 @@ def test_link_fields_that_fail_their_batch_leave_the_gpus_own(make_card):
 def test_blackwells_link_counters_have_a_batch_of_their_own(make_card):
     card = make_card("B200")
     card.read()
-    assert card.calls_of_a_reading().count("nvmlDeviceGetFieldValues") == 2
+    # The GPU's own fields, the links' counters, and their bit error rates.
+    assert card.calls_of_a_reading().count("nvmlDeviceGetFieldValues") == 3
 
 
 @pytest.mark.parametrize("change", CHANGES)

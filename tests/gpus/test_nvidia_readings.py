@@ -41,6 +41,9 @@ def test_every_value_of_an_h100_node(h100):
         "architecture": "hopper",
         "driver_version": "590.48.01",
         "slot": str(h100.gpus[gpu]["ModuleId"]),
+        "vbios_version": h100.gpus[gpu]["VbiosVersion"],
+        "part_number": h100.gpus[gpu]["BoardPartNumber"],
+        "nvlink_domain": "",
     }
     assert set(page.by(("gpu", "uuid"), "gpu_info")) == {(address, it["UUID"]) for address, it in h100.gpus.items()}
     assert page.value("source_info", source="nvml", driver_version="590.48.01", cuda_version="13.1") == 1

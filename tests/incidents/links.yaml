@@ -195,3 +195,19 @@
     - start
     - read: 3
     - expect: healthy
+
+- name: A high bit error rate and rising C2C errors are only watched, and a failure to read them leaves the verdict known
+  timeline:
+    - set: {gpu: all, worst_link_bit_error_ratio: 1.0e-12, c2c_errors_total.replay: 5000}
+    - read: 3
+    - expect: healthy
+    - set: {gpu: 2, worst_link_bit_error_ratio: null, gaps.link_bit_errors: {reason: error}, gaps.c2c_errors: {reason: error}}
+    - wait: 20m
+    - expect: healthy
+    - set: {gpu: 0, worst_link_bit_error_ratio: 3.0e-7}
+    - set: {gpu: 1, c2c_errors_total.replay: 900000}
+    - read: 3
+    - expect: {verdict: watch, findings: {link_bit_errors: 0, c2c_errors_rising: 1}}
+    - set: {gpu: 0, worst_link_bit_error_ratio: 0.0}
+    - wait: 7h
+    - expect: healthy

@@ -4,7 +4,7 @@ from tests.released.declared import metric_fact
 from tests.released.facts import current_facts, released_facts
 
 # Labels that a released metric has gained on purpose. Each needs an upgrade step in the changelog.
-GAINED_LABELS = {"gpunode_gpu_info": {"slot"}}
+GAINED_LABELS = {"gpunode_gpu_info": {"slot", "vbios_version", "part_number", "nvlink_domain"}}
 
 
 def test_nothing_released_is_lost(tmp_path):

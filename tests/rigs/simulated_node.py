@@ -22,6 +22,7 @@ from exporter.gpus.amd.card import PCIE_ERRORS, RESIDENCIES
 from exporter.gpus.amd.library import READABLE_BLOCKS
 from exporter.gpus.inventory import Inventory
 from exporter.gpus.nvidia.gpm import PERCENT_METRICS
+from exporter.gpus.nvidia.link_quality import C2C_ERROR_FIELDS
 from exporter.gpus.vendors import VENDORS
 from exporter.health import migration
 from exporter.health.collector import HealthCollector
@@ -59,7 +60,7 @@ PARTS = (
     "links", "memory", "partition_memory", "partitions", "pcie_errors", "pcie_link", "pcie_max", "pcie_traffic",
     "power", "power_limit", "processes", "recovery_action", "remapped_rows", "repair_pending", "table", "temperature",
     "temperature_limit", "temperature_margin", "throttle", "throttle_time", "utilization", "xid_events",
-    "partition_activity", "process_utilization",
+    "partition_activity", "process_utilization", "link_bit_errors", "c2c_errors",
 )  # fmt: skip
 SENSORS = ("core", "hotspot", "memory")
 LIMITS = ("max_operating", "slowdown", "shutdown")
@@ -84,6 +85,7 @@ LABELS = {
     "bad_pages": (("retired", "pending", "failed"),),
     "repair_pending": (("row_remap", "page_retirement", "channel", "tpc"),),
     "pcie_errors_total": (PCIE_ERRORS,),
+    "c2c_errors_total": (C2C_ERROR_FIELDS,),
     "errors_total": (LINK_ERRORS,),
 }
 CHOICES = {"recovery_action": RECOVERY_ACTIONS, "fabric_state": FABRIC_STATES, "fabric_health": FABRIC_HEALTH}

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from exporter.base import units
 from exporter.base.records import Failure, SourceError
 from exporter.base.sysfs import sees_host_processes
@@ -12,7 +14,8 @@ from exporter.core.gpu import Gpu, Identity, Memory, Partition, XidsSeen
 from exporter.gpus.nvidia import damage, dcgm_extras, reliability, throttle
 from exporter.gpus.nvidia.gpm import Activity, Gpm
 from exporter.gpus.nvidia.kept import Getters
-from exporter.gpus.nvidia.nvlink import LINK_COUNT_FIELD, LINK_SPEED_FIELD, NvLinks
+from exporter.gpus.nvidia.link_quality import LinkQuality
+from exporter.gpus.nvidia.nvlink import FIRST_WITH_NVLINK_5, LINK_COUNT_FIELD, LINK_SPEED_FIELD, NvLinks
 from exporter.gpus.nvidia.nvml import CORRUPTED_INFOROM, Fields, call, field_or_getter, statuses_seen
 from exporter.gpus.nvidia.occupancy import (
     ProcessList,
@@ -90,6 +93,7 @@ class Device:
         self._sees_host_processes = sees_host_processes(config.sampling.procfs)
         self._history = history
         self._links = NvLinks(handle, history.link_peers)
+        self._link_quality = LinkQuality(handle)
         self._throttle_fields = throttle.time_fields(driver_version)
         field_ids = (
             MEMORY_TEMPERATURE_FIELD,
@@ -121,7 +125,7 @@ class Device:
         remapping = reliability.read_remapping(parts, handle, fields)
         # It has no metric, so its absence is no gap.
         hosts_vgpus = Parts().one("virtualization", self._hosts_vgpus)
-        fabric_state, fabric_health = reliability.read_fabric(parts, handle, self._hosts_vgpus)
+        fabric = reliability.read_fabric(parts, handle, self._hosts_vgpus)
         ecc_errors, ecc_lifetime_errors = reliability.read_ecc_errors(parts, handle, fields, get.kept)
 
         def memory_flag(ask: Callable[[object], T]) -> T:
@@ -141,8 +145,11 @@ class Device:
         utilization = self._utilization(parts)
         throttle_mask = parts.one("throttle", lambda: throttle.read_mask(handle))
         sensors = {"core": self._core_temperature, "memory": lambda: fields.get(MEMORY_TEMPERATURE_FIELD)}
+        links = self._links.read(parts, fields, identity.compute_capability)
+        has_nvlink_5 = (identity.compute_capability or (0, 0)) >= FIRST_WITH_NVLINK_5
+        bit_error_ratio, c2c_errors = self._link_quality.read(parts, links if has_nvlink_5 else ())
         gpu = Gpu(
-            identity,
+            replace(identity, nvlink_domain=fabric.domain),
             gaps=parts.gaps,
             # It has no metric, so its absence is no gap.
             persistence_mode=parts.one("persistence_mode", lambda: units.flag(get.setting("PersistenceMode"))),
@@ -206,9 +213,11 @@ class Device:
             pcie_receive_bytes_per_second=activity.pcie_bytes_per_second.get("receive"),
             pcie_transmit_bytes_per_second=activity.pcie_bytes_per_second.get("transmit"),
             nvlink_bytes_per_second=activity.nvlink_bytes_per_second,
-            links=self._links.read(parts, fields, identity.compute_capability),
-            fabric_state=fabric_state,
-            fabric_health=fabric_health,
+            links=links,
+            worst_link_bit_error_ratio=bit_error_ratio,
+            c2c_errors_total=c2c_errors,
+            fabric_state=fabric.state,
+            fabric_health=fabric.health,
             inforom_corrupt=history.inforom.read(parts, handle),
         )
         if self._dcgm_extras:
@@ -228,6 +237,7 @@ class Device:
         if self.must_forget or was_reset or circumstances != self._circumstances:
             self.must_forget = False
             self._get.kept.forget()
+            self._link_quality = LinkQuality(self._handle)
         self._circumstances = circumstances
         if energy_joules is not None:
             self._energy_joules = energy_joules

@@ -15,6 +15,7 @@ OWN_SPEED_FIELD = 164
 STATE_FIELD = 165
 UP_STATES = (1, 2)  # active, and asleep. 0 is inactive, and 3 is trained but can carry no traffic
 REMOTE_IS_GPU = 0
+FIRST_WITH_NVLINK_5 = (10, 0)  # a compute capability
 
 
 class Generation(NamedTuple):
@@ -53,7 +54,7 @@ class NvLinks:
             # Links that are absent with no gap would be taken for lost.
             parts.gaps["links"] = parts.gaps["compute_capability"]
             return ()
-        generation = BLACKWELL if compute_capability >= (10, 0) else UP_TO_HOPPER
+        generation = BLACKWELL if compute_capability >= FIRST_WITH_NVLINK_5 else UP_TO_HOPPER
         traffic_ids = [field for field, _ in generation.receive + generation.transmit]
         field_ids = [STATE_FIELD, OWN_SPEED_FIELD, *traffic_ids, *generation.errors.values()]
         requests = tuple(product(field_ids, ports))

@@ -1,6 +1,7 @@
 """ECC, memory repair, the driver's recovery action, and the state of the fabric."""
 
 import math
+import uuid
 from collections.abc import Callable
 from ctypes import byref
 from functools import partial
@@ -48,6 +49,14 @@ class Remapping(NamedTuple):
     rows: dict[str, int]
     pending: dict[str, bool]
     failed: bool | None
+
+
+class Fabric(NamedTuple):
+    """Says how far a GPU has come in joining the NVLink fabric, how healthy that is, and which domain it joined."""
+
+    state: str | None = None
+    health: str | None = None
+    domain: str = ""
 
 
 def read_ecc_mode(parts: Parts, handle: object, fields: Fields) -> dict[str, bool]:
@@ -146,14 +155,12 @@ def recovery_action(fields: Fields) -> str:
     return RECOVERY_ACTIONS[min(units.count(fields.get(RECOVERY_ACTION_FIELD)), len(RECOVERY_ACTIONS) - 1)]
 
 
-def read_fabric(parts: Parts, handle: object, hosts_vgpus: Callable[[], bool]) -> tuple[str | None, str | None]:
-    """Returns how far the GPU has come in joining the NVLink fabric, and the fabric's health."""
-
+def read_fabric(parts: Parts, handle: object, hosts_vgpus: Callable[[], bool]) -> Fabric:
     def ask(getter: str, info: Any) -> Any:
         call(getter, handle, byref(info))
         return info
 
-    def read() -> tuple[str, str | None]:
+    def read() -> Fabric:
         info = first_supported(
             lambda: ask("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v3_t()),
             lambda: ask("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v2_t()),
@@ -168,9 +175,16 @@ def read_fabric(parts: Parts, handle: object, hosts_vgpus: Callable[[], bool]) -
         state = "failed" if info.state == 3 and info.status else FABRIC_STATES[info.state]
         # From 580 on, the driver sums the mask up itself, and knows bits that are newer than this code.
         summary = dict(enumerate(FABRIC_HEALTH, 1)).get(getattr(info, "healthSummary", 0))
-        return state, summary or _health_in(getattr(info, "healthMask", 0) if info.state == 3 else 0)
+        health = summary or _health_in(getattr(info, "healthMask", 0) if info.state == 3 else 0)
+        return Fabric(state, health, _domain_in(info) if state == "completed" else "")
 
-    return parts.one("fabric", read) or (None, None)
+    return parts.one("fabric", read) or Fabric()
+
+
+def _domain_in(info: Any) -> str:
+    """Returns UUID.CLIQUE, as Kubernetes spells it, or an empty string if the fabric ends at the node's baseboard."""
+    cluster = bytes(info.clusterUuid)
+    return f"{uuid.UUID(bytes=cluster)}.{info.cliqueId}" if any(cluster) else ""
 
 
 def _health_in(mask: int) -> str | None:

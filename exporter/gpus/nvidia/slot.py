@@ -5,8 +5,8 @@ import re
 
 from exporter.gpus.nvidia.nvml import call_library, status_error
 
-# "H100 NVL" and "H100 PCIe" are cards, and "H100 80GB HBM3" is a module.
-MODULE_MODELS = re.compile(r"SXM|\b(PG5\d\d|G?[BH]\d00|H20)\b(?!.*\b(PCIE|NVL)\b)", re.IGNORECASE)
+# "H100 NVL" and "H100 PCIe" are cards, and "H100 80GB HBM3" and "GB200 NVL" are modules.
+MODULE_MODELS = re.compile(r"SXM|\bGB\d00\b|\b(PG5\d\d|G?[BH]\d00|H20)\b(?!.*\b(PCIE|NVL)\b)", re.IGNORECASE)
 HIGHEST_MODULE_ID = 99
 
 

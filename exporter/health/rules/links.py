@@ -1,4 +1,4 @@
-"""XGMI, NVLink and PCIe."""
+"""XGMI, NVLink, C2C and PCIe."""
 
 import re
 
@@ -15,8 +15,8 @@ LINK_REPAIR = (
     "baseboard checked."
 )
 LINK_WATCH = "See whether it goes on. A link's errors often rise for days before it fails."
-# Cards whose links need a bridge, which may or may not be fitted.
-BRIDGED_MODELS = re.compile(r"PCIE|NVL\b|RTX|QUADRO|TITAN|\bA[34]0\b", re.IGNORECASE)
+# Cards whose links need a bridge, which may or may not be fitted. A "GB200 NVL" is wired to its rack.
+BRIDGED_MODELS = re.compile(r"PCIE|(?<!GB\d00 )NVL\b|RTX|QUADRO|TITAN|\bA[34]0\b", re.IGNORECASE)
 AMPERE = (8, 0)
 GPUS_OF_A_WHOLE_MESH = 8
 
@@ -146,6 +146,23 @@ def link_recovering(inputs: GpuInput) -> Answer:
     return _grown_on_nvlink(inputs, "link_recoveries", "recoveries of NVLink {part}")
 
 
+@condition("watch", "clears", LINK_WATCH, 1e-12)
+def link_bit_errors(inputs: GpuInput) -> Answer:
+    """The effective bit error rate of one of its NVLinks is above this."""
+    if (gpu := inputs.reading()) is None or failed_to_read(inputs, "link_bit_errors", "links", "link_state"):
+        return UNKNOWN
+    rate = gpu.worst_link_bit_error_ratio
+    if rate is None or rate <= inputs.threshold:
+        return HEALTHY
+    return Fault(f"an NVLink's effective bit error rate is {rate:.2g}")
+
+
+@condition("watch", "quiet", LINK_WATCH, 100, signals=("c2c_errors",), opens="at once")
+def c2c_errors_rising(inputs: GpuInput) -> Answer:
+    """This many errors of one kind on the C2C links to its Grace CPU within `health.window`."""
+    return grown(inputs, "c2c_errors", "C2C errors ({part})", "c2c_errors")
+
+
 def _grown_on_nvlink(inputs: GpuInput, signal: str, what: str) -> Answer:
     """Returns whether an NVLink's counter has grown by the threshold, with the peer of each link where it has."""
     answer = grown(inputs, signal, what, "links", "link_errors")
@@ -218,6 +235,8 @@ RULES = (
     xgmi_corrected_rising,
     link_errors_rising,
     link_recovering,
+    link_bit_errors,
+    c2c_errors_rising,
     pcie_narrow,
     pcie_replays_rising,
 )

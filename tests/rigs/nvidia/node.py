@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 SCENARIO_SOURCES = [HERE / "scenario.c", HERE / "scenario.h"]
 HGX_BUSES = [0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB]
 HGX_MODULE_IDS = (2, 4, 1, 3, 7, 5, 6, 8)
-BASEBOARD_PROFILES = ("H100", "H200", "B200", "A100", "V100")
+BASEBOARD_PROFILES = ("H100", "H200", "B200", "GB200", "GB300", "A100", "V100")
 # How many NVLinks join each pair of GPUs.
 FOUR_A100 = dict.fromkeys(combinations(range(4), 2), 4)
 # Four GPUs of an eight-GPU V100 mesh. Their other ports lead to GPUs that the machine does not have.

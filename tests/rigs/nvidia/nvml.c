@@ -219,10 +219,19 @@ nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned *corrected,
 
 nvmlReturn_t nvmlDeviceValidateInforom(nvmlDevice_t device) { LOOK_UP(1, "ValidateInforom"); return 0; }
 
+/* The key holds the 16 bytes of the cluster UUID, and then the clique. Without it both are zero, as on an HGX board. */
+static void fill_domain(nvmlDevice_t device, unsigned char *cluster, unsigned *clique) {
+    unsigned long long n[NVML_GPU_FABRIC_UUID_LEN + 1] = {0};
+    scenario_numbers(n, NVML_GPU_FABRIC_UUID_LEN + 1, "%d/FabricDomain", number_of(device));
+    for (int i = 0; i < NVML_GPU_FABRIC_UUID_LEN; i++) cluster[i] = n[i];
+    *clique = n[NVML_GPU_FABRIC_UUID_LEN];
+}
+
 /* The key holds state, status, health summary, the newest version of the struct that the driver knows, and the mask. */
 nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t *out) {
     LOOK_UP(5, "GpuFabricInfo");
     out->state = n[0], out->status = n[1];
+    fill_domain(device, out->clusterUuid, &out->cliqueId);
     return 0;
 }
 
@@ -379,11 +388,13 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV
     if (out->version == nvmlGpuFabricInfo_v2) {
         nvmlGpuFabricInfo_v2_t *older = (void *)out;
         older->state = n[0], older->status = n[1], older->healthMask = n[4];
+        fill_domain(device, older->clusterUuid, &older->cliqueId);
         return 0;
     }
     if (n[3] < 3) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
     VERSION_IS(out, nvmlGpuFabricInfo_v3);
     out->state = n[0], out->status = n[1], out->healthSummary = n[2], out->healthMask = n[4];
+    fill_domain(device, out->clusterUuid, &out->cliqueId);
     return 0;
 }
 

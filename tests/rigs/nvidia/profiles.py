@@ -5,6 +5,7 @@ utkuozdemir/nvidia_gpu_exporter and influxdata/telegraf. Counters, serials and a
 Ids come from pynvml's constants, so that they check the numbers in the exporter.
 """
 
+import uuid
 from dataclasses import dataclass
 
 import pynvml
@@ -178,6 +179,7 @@ BLACKWELL_ERRORS = {
 BLACKWELL_COUNTERS = {
     "COUNT_RCV_BYTES": lambda link: 5000 + link,
     "COUNT_XMIT_BYTES": lambda link: 6000 + link,
+    "COUNT_EFFECTIVE_BER": lambda link: 15 << 8 | 255,  # no errors
     **{name: lambda link: 0 for name in BLACKWELL_ERRORS.values()},
 }
 UNDAMAGED = {"SramEccErrorStatus": 0, "UnrepairableMemoryFlag": 0}
@@ -191,6 +193,30 @@ HOPPER = (
     | power_settings(200, 700)
     | clocks((1980, 1980, 2619, 1755), (1980, 1980, 2619, 1545))
     | {key: value for number in (269, 270, 271) for key, value in field(number, 0).items()}
+)
+RACK_UUID = "7b968a6d-c8aa-45e1-9e07-e1e51be99c31"
+C2C_ERRORS = {"crc": "INTR", "replay": "REPLAY", "back_to_back_replay": "REPLAY_B2B"}
+
+
+def nvlink_domain(cluster_uuid, clique):
+    return {"FabricDomain": (*uuid.UUID(cluster_uuid).bytes, clique)}
+
+
+def c2c_links(count):
+    keys = field("C2C_LINK_COUNT", count, UINT)
+    for link in range(count):
+        for name in C2C_ERRORS.values():
+            keys |= field(f"C2C_LINK_ERROR_{name}", 0, scope=link)
+    return keys
+
+
+GRACE_BLACKWELL = (
+    HGX
+    | nvlinks(18, 53125, BLACKWELL_COUNTERS)
+    | c2c_links(5)
+    | nvlink_domain(RACK_UUID, 32766)
+    | {"TemperatureThreshold/0": 95, "TemperatureThreshold/1": 90, "TemperatureThreshold/3": 85}
+    | field("GET_GPU_RECOVERY_ACTION", 0, UINT)
 )
 
 PROFILES = {
@@ -221,6 +247,26 @@ PROFILES = {
         | margin(51, -3, -5)
         | field("MEMORY_TEMP", 38, UINT)
         | field("PERF_POLICY_POWER", 6564 * 10**9),
+    ),
+    # These two follow the mock profiles of NVIDIA/k8s-test-infra, with a later driver, and GB300 with its real compute
+    # capability where the mock has 10.0. The domain and the number of C2C links are made up.
+    "GB200": Profile(
+        "580.173.02",
+        13000,
+        card("NVIDIA GB200 NVL", "BLACKWELL", (10, 0), (196608, 1024, 0), 36, 145.0, 1000, (6, 6, 16, 16))
+        | GRACE_BLACKWELL
+        | clocks((345, 345, 2500, 1200), (2100, 2100, 2500, 2100))
+        | field("MEMORY_TEMP", 34, UINT)
+        | {"VbiosVersion": "96.00.9E.00.01", "BoardPartNumber": "699-2G530-0200-000"},
+    ),
+    "GB300": Profile(
+        "580.173.02",
+        13000,
+        card("NVIDIA GB300 NVL", "BLACKWELL", (10, 3), (294912, 1536, 0), 38, 175.0, 1400, (6, 6, 16, 16))
+        | GRACE_BLACKWELL
+        | clocks((345, 345, 2625, 1200), (2200, 2200, 2625, 2200))
+        | field("MEMORY_TEMP", 36, UINT)
+        | {"VbiosVersion": "97.00.41.00.01", "BoardPartNumber": "699-2G530-0300-000"},
     ),
     "GB10": Profile(
         "580.173.02",

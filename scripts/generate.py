@@ -10,7 +10,7 @@ from msgspec import inspect, to_builtins
 
 from exporter.app.features import CHECKS, COLLECTORS
 from exporter.app.page import COLLECTOR_UP
-from exporter.compat import dcgm, dcgm_4_9_fields
+from exporter.compat import amd, amd_devices, dcgm, dcgm_4_9_fields
 from exporter.config import Config
 from exporter.data_path.device_messages import EVENTS as DEVICE_EVENTS
 from exporter.gpus.nvidia.xids import XIDS
@@ -149,6 +149,14 @@ def outcome_of(event):
     return f"`{event.finding}`: {event.action or RULES[event.finding].action}" if event.finding else ""
 
 
+def amd_reference():
+    rows = []
+    for family in amd.families(""):
+        further_labels = [label for label in family.labels if label not in amd_devices.LABELS]
+        rows.append([f"`{family.name}`", ", ".join(further_labels), family.help])
+    yield table(["Name", "Further labels", "Meaning"], rows)
+
+
 def page(name, sections):
     path = ROOT / "docs" / name
     return path, "\n".join([path.read_text().partition(BEGIN)[0] + BEGIN + "\n", *sections])
@@ -179,6 +187,7 @@ def main():
         page("findings.md", finding_reference()),
         page("events.md", event_reference()),
         page("dcgm.md", dcgm_reference()),
+        page("amd-exporter.md", amd_reference()),
     ]
     stale = [(path, text) for path, text in wanted if not path.exists() or path.read_text() != text]
     for path, text in stale:

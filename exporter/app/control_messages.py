@@ -102,6 +102,7 @@ class JobStarted(Struct, tag=True):
     sluid: Note = ""
     time_limit_at_seconds: float = 0  # 0 if Slurm does not say
     may_have_no_cgroup: bool = False
+    partition: Note = ""
 
 
 class JobEnded(Struct, tag=True):

@@ -30,9 +30,9 @@ def _job(request: JobStarted) -> HookJob:
     time_limit_at = now.boot_seconds + DEFAULT_TIME_LIMIT_SECONDS
     if request.time_limit_at_seconds > now.wall_seconds:
         time_limit_at = now.boot_seconds_at(request.time_limit_at_seconds)
-    user, account = units.text(request.user), units.text(request.account)
+    user, account, partition = map(units.text, (request.user, request.account, request.partition))
     return HookJob(
-        Owner("prolog", user, request.job_id, uid=request.uid, account=account),
+        Owner("prolog", user, request.job_id, uid=request.uid, account=account, slurm_partition=partition),
         tuple(map(units.text, request.devices)),
         now.boot_seconds,
         time_limit_at,

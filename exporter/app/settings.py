@@ -7,14 +7,21 @@ from exporter.config.load import load, nearest
 
 
 def load_config(path: Path | None) -> Config:
-    return load(path, Config, forms.FORMS | DECLARED_NAMES) if path else Config()
+    return load(path, Config, forms.FORMS | DECLARED_NAMES, _family_parsers) if path else Config()
 
 
-def _family_pattern(text: str) -> str:
+def _family_parsers(config: Config) -> forms.Parsers:
+    """Returns the check of `web.disabled_families`, which needs to know the prefix of AMD's names."""
+    if not config.web.disabled_families:
+        return {}
+    return {"metric name": lambda text: _family_pattern(text, config.compat.amd_prefix)}
+
+
+def _family_pattern(text: str, amd_prefix: str) -> str:
     from exporter.app.page import families_matching, families_under
     from exporter.config.schema import Compat
 
-    every_name = Compat(dcgm=True, dcgm_4_9=True, amd=True)
+    every_name = Compat(dcgm=True, dcgm_4_9=True, amd=True, amd_prefix=amd_prefix)
     # The exporter's own names are tried first, so that other exporters' tables are imported only if they are named.
     if len(text) > 200 or not (families_matching((text,), Compat()) or families_matching((text,), every_name)):
         names = [family.name for family in families_under(every_name)]
@@ -34,7 +41,6 @@ def _finding_name(text: str, *, with_threshold: bool = False) -> str:
 
 
 DECLARED_NAMES: forms.Parsers = {
-    "metric name": _family_pattern,
     "finding": _finding_name,
     "finding with a threshold": lambda text: _finding_name(text, with_threshold=True),
 }

@@ -1,7 +1,6 @@
 """DCGM's fields, each with how to get it from a reading, under the names and units of dcgm-exporter up to 4.8."""
 
-from collections.abc import Mapping
-
+from exporter.compat.ecc import ecc_sum
 from exporter.compat.field import Field, Read, ReadPartition
 from exporter.compat.units import MEBIBYTES, MEGAHERTZ, MILLIJOULES, NVLINK_MEGABYTES, PERCENT
 from exporter.core.gpu import Gpu, Partition
@@ -80,25 +79,17 @@ def _free_in_instance(_: Gpu, instance: Partition) -> int | None:
     return None if total is None or used is None else total - used
 
 
-def _ecc_sum(gpu: Gpu, part: str, counts: Mapping[tuple[str, str], int], severity: str) -> int | None:
-    # A sum that lacks one block's count would fall, and Prometheus would take that for a reset.
-    if part in gpu.gaps or "counters" in gpu.gaps:
-        return None
-    blocks = [count for (_, its_severity), count in counts.items() if its_severity == severity]
-    return sum(blocks) if blocks else None
-
-
 def _ecc(bits: str, severity: str) -> tuple[Field, Field]:
     return (
         _counter(
             f"DEV_ECC_{bits}_VOL_TOTAL",
             f"{severity.capitalize()} ECC errors of all blocks since the driver loaded.",
-            lambda gpu: _ecc_sum(gpu, "ecc", gpu.ecc_errors_total, severity),
+            lambda gpu: ecc_sum(gpu, "ecc", gpu.ecc_errors_total, severity),
         ),
         _counter(
             f"DEV_ECC_{bits}_AGG_TOTAL",
             f"{severity.capitalize()} ECC errors of all blocks over the card's life.",
-            lambda gpu: _ecc_sum(gpu, "ecc_lifetime", gpu.ecc_lifetime_errors_total, severity),
+            lambda gpu: ecc_sum(gpu, "ecc_lifetime", gpu.ecc_lifetime_errors_total, severity),
         ),
     )
 

@@ -22,4 +22,19 @@ class DcgmCollector(FamilyCollector):
         return dcgm.families(compat)
 
 
-FEATURE = Feature(collectors=(DcgmCollector,))
+class AmdCollector(FamilyCollector):
+    """Serves the metrics of AMD's device-metrics-exporter when `compat.amd` is on."""
+
+    title = "AMD"
+    families = ()
+
+    @classmethod
+    def families_under(cls, compat: Compat) -> Sequence[Family]:
+        if not compat.amd:
+            return ()
+        from exporter.compat import amd
+
+        return amd.families(compat.amd_prefix)
+
+
+FEATURE = Feature(collectors=(DcgmCollector, AmdCollector))

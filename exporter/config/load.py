@@ -1,7 +1,7 @@
 """Turns YAML nodes into typed sections. The schema decides what a value means, not YAML's guess at its type."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,10 +22,21 @@ PLAIN_TYPES: dict[type, Any] = {
 }
 
 
-def load(path: Path, schema: type[S], parsers: forms.Parsers = forms.FORMS) -> S:
+def load(
+    path: Path,
+    schema: type[S],
+    parsers: forms.Parsers = forms.FORMS,
+    dependent_parsers: Callable[[S], forms.Parsers] | None = None,
+) -> S:
+    """Returns a file's settings. `dependent_parsers` gives further checks, which depend on the file's other values."""
     try:
         root = read_nodes(path)
-        return schema() if root is None else from_node(root, schema, parsers)
+        if root is None:
+            return schema()
+        settings = from_node(root, schema, parsers)
+        if dependent_parsers and (further := dependent_parsers(settings)):
+            return from_node(root, schema, parsers | further)
+        return settings
     except LineError as error:
         raise ConfigError(f"{path}:{error}") from None
 

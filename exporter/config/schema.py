@@ -332,7 +332,7 @@ class Compat(Section, frozen=True):
     dcgm_4_9: Annotated[
         bool, about("Whether those of dcgm-exporter 4.9 are served too. It can be on beside `dcgm`.")
     ] = False
-    amd: Annotated[bool, about("Whether the metrics of AMD's device-metrics-exporter are served too.")] = False
+    amd: Annotated[bool, about("Whether the metrics of [AMD's exporter](amd-exporter.md) are served too.")] = False
     amd_prefix: Annotated[MetricPrefix, about("What the names of AMD's metrics start with, such as `amd_`.")] = ""
 
     @property

@@ -81,7 +81,8 @@ class FamilyCollector(Collector):
 def to_metric(family: Family, rows: Iterable[Row]) -> Metric:
     # prometheus_client adds `_total` to a counter's name, which some of DCGM's lack.
     kind = "unknown" if family.type == "counter" and not family.name.endswith("_total") else family.type
-    metric = Metric(family.name.removesuffix("_total"), family.help, kind)
+    name = family.name.removesuffix("_total") if kind == "counter" else family.name
+    metric = Metric(name, family.help, kind)
     metric.samples = [
         Sample(family.name, dict(zip(family.labels, labels, strict=True)), float(value))
         for labels, value in rows

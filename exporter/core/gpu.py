@@ -5,6 +5,7 @@ from typing import Literal
 from exporter.base.records import Failure, Record
 
 Vendor = Literal["amd", "nvidia"]
+Virtualization = Literal["", "virtual_function", "passthrough"]
 RECOVERY_ACTIONS = (
     "none", "reset_gpu", "reboot_node", "drain_p2p", "drain_and_reset", "recover_imex_domain", "reset_bus",
     "reboot_system", "other",
@@ -40,6 +41,8 @@ class Identity(Record, frozen=True):
     part_number: str = ""
     slot: str = ""  # the module's position on its baseboard, as the vendor numbers it
     nvlink_domain: str = ""  # the cluster UUID and the clique of its NVLink fabric, as UUID.CLIQUE
+    memory_partition_mode: str = ""  # such as NPS1, on an AMD card that can be partitioned
+    virtualization: Virtualization = ""  # how a virtual machine was given an AMD card
 
 
 def gpu_name(address: str, index: int | None, slot: str) -> str:
@@ -140,6 +143,7 @@ class Gpu(Record, frozen=True):
     activity_ratio: dict[str, float] = {}
     partition_activity_ratio: dict[int, dict[str, float]] = {}
     partition_utilization_ratio: dict[int, float] = {}  # by partition id: the mean of an AMD partition's dies, 0 to 1
+    partition_memory_used_bytes: dict[int, int] = {}  # by AMD partition; read only with `compat.amd`
     dies: tuple[Die, ...] = ()
 
     temperature_celsius: dict[str, float] = {}
@@ -155,6 +159,7 @@ class Gpu(Record, frozen=True):
     clock_hertz: dict[str, float] = {}
     clock_max_hertz: dict[str, float] = {}
     throttle_active: dict[str, bool] = {}
+    throttle_ratio: dict[str, float] = {}  # of the ticks since the previous reading
     throttle_seconds_total: dict[str, float] = {}
     throttle_ticks_total: dict[str, int] = {}
     firmware_ticks_total: int | None = None

@@ -241,6 +241,7 @@ def _source_settings(config: Config) -> tuple[object, ...]:
         config.amd,
         config.nvidia,
         config.compat.has_dcgm_names,
+        config.compat.amd,
         config.owners.processes,
         config.sampling.sysfs,
         config.sampling.procfs,

@@ -114,5 +114,6 @@ class CounterFilter:
         return replace(
             gpu,
             throttle_active={reason: share > 0 for reason, share in shares.items()},
+            throttle_ratio=shares,
             throttle_seconds_total=dict(self._throttled_seconds),
         )

@@ -19,6 +19,7 @@ class Owner(Record, frozen=True, order=True):
     pid: str = ""
     uid: str = ""  # never a label
     account: str = ""  # a Slurm job's, as the hook reports it; never a label of an owner
+    slurm_partition: str = ""  # as a Prolog reports it; a label only under the names of AMD's exporter
 
 
 class Allocation(Record, frozen=True):

@@ -37,6 +37,7 @@ def job_started(environment: Mapping[str, str], node: str) -> JobStarted | None:
         user=text(environment.get("SLURM_JOB_USER", "")) or uid,
         uid=uid,
         account=text(environment.get("SLURM_JOB_ACCOUNT", "")),
+        partition=text(environment.get("SLURM_JOB_PARTITION", "")),
         sluid=text(environment.get("SLURM_JOB_SLUID", "")),
         time_limit_at_seconds=int(_number(environment.get("SLURM_JOB_END_TIME", "")) or 0),
         may_have_no_cgroup=runs_prolog_without_a_step(slurm_conf),

@@ -55,13 +55,14 @@ def test_an_allocation_ends_with_its_cgroup_or_when_its_prolog_turns_it_away(mak
     put(hook.folder / "gres.conf", "AutoDetect=rsmi")
     cgroup = node.sysfs / "fs/cgroup/system.slice/slurmstepd.scope/job_7"
     cgroup.mkdir(parents=True)
-    daemon = node.serve(owners={"interval": 0.01}, health={"state_dir": str(node.folder)})
+    daemon = node.serve(owners={"interval": 0.01}, health={"state_dir": str(node.folder)}, compat={"amd": True})
     saved = node.folder / "slurm-allocations.json"
     hook.settings |= {"URL": "", "SOCKET": node.control_socket, "WAIT": 5}
-    hook.environment |= JOB | {"SLURM_JOB_GPUS": "10"}
+    hook.environment |= JOB | {"SLURM_JOB_GPUS": "10", "SLURM_JOB_PARTITION": "batch"}
     assert hook.call("prolog") == 0
     page = daemon.scrape_until(lambda _: saved.exists() and '"has_had_cgroup":true' in saved.read_text())
     assert held(page) == [("7", node.addresses[1], "2")]
+    assert {sample.labels["gpu_id"] for sample in page.find(job_id=7, job_partition="batch")} == {"10"}
     cgroup.rmdir()
     daemon.scrape_until(lambda page: not held(page))
 

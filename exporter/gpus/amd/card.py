@@ -79,6 +79,7 @@ class Card:
         self._virtual = identity.is_virtual_function(self._device)
         self._is_mi300a = identity.is_mi300a(self._device)
         self._wants_processes = config.owners.processes
+        self._wants_partition_memory = config.compat.amd
         self._node_ids: list[str] = []
         self._peers: dict[int, str] = {}
         self._partitions: tuple[Partition, ...] = ()
@@ -156,14 +157,18 @@ class Card:
         throttle_ticks, firmware_ticks = ({}, None) if throttle_active else _ticks(parts, table)
         power_limit = parts.one("power_limit", lambda: units.watts(values.power_limit_watts()))
         memory = parts.one("memory", self._memory)
+        partitions = parts.one("partitions", self._read_partitions) or ()
+        sums_memory = self._wants_partition_memory and bool(partitions)
+        processes = self._read_processes() if self._wants_processes or sums_memory else ()
         return Gpu(
             self._identity,
             gaps=parts.gaps,
             suspended=False,
             memory=memory,
             host_memory=parts.one("host_memory", lambda: self._host_memory(memory)),
-            partitions=parts.one("partitions", self._read_partitions) or (),
-            processes=self._read_processes(),
+            partitions=partitions,
+            processes=processes if self._wants_processes else (),
+            partition_memory_used_bytes=_memory_by_partition(partitions, processes) if sums_memory else {},
             utilization_ratio=parts.each("utilization", list(ACTIVITIES), utilization),
             temperature_celsius=temperatures,
             temperature_limit_celsius=parts.each(
@@ -213,7 +218,7 @@ class Card:
     def _read_processes(self) -> tuple[GpuProcess, ...]:
         """Returns the processes with memory on this card. KFD also lists each GPU that a process can merely see."""
         folder = f"{self._sysfs}/class/kfd/kfd/proc"
-        pids = [name for name in names_in(folder) if name.isdecimal()] if self._wants_processes else []
+        pids = [name for name in names_in(folder) if name.isdecimal()]
         if not pids:
             return ()
         if len(self._node_ids) != max(len(self._partitions), 1):
@@ -272,6 +277,15 @@ class Card:
     def _pcie_max_generation(self) -> int:
         speed = read_text(f"{self._device}/max_link_speed").partition(" ")[0]
         return _generation(float(speed) if speed.replace(".", "", 1).isdecimal() else 0)
+
+
+def _memory_by_partition(partitions: tuple[Partition, ...], processes: tuple[GpuProcess, ...]) -> dict[int, int]:
+    """Returns the memory that processes hold on each partition. Sysfs has a figure of its own only for the card."""
+    used_bytes = {partition.id: 0 for partition in partitions}
+    for process in processes:
+        if process.partition in used_bytes:
+            used_bytes[process.partition] += process.memory_bytes or 0
+    return used_bytes
 
 
 def _ticks(parts: Parts, table: Table) -> tuple[dict[str, int], int | None]:

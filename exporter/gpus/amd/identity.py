@@ -10,7 +10,7 @@ from pathlib import Path
 
 from exporter.base import units
 from exporter.base.sysfs import names_in, optional_text
-from exporter.core.gpu import Identity, Partition
+from exporter.core.gpu import Identity, Partition, Virtualization
 
 MODEL_NAMES = "/usr/share/libdrm/amdgpu.ids"
 # MI210, the MI300 family and the MI350 family, as a guest sees them.
@@ -19,6 +19,8 @@ VIRTUAL_FUNCTION_IDS = re.compile("0x(7410|74b.|75b.)")
 APUS_WITHOUT_A_TABLE = ("0x15dd", "0x15d8")
 # Radeon Pro VII, MI50, MI100 and MI210. A bridge can join these PCIe cards, and numbers them from 0 in each hive.
 BRIDGED_CARD_IDS = re.compile("0x(66a.|738.|740f)")
+# The CPU flag `hypervisor`, by its number in the kernel's `cpufeatures.h`. amdgpu tells a passthrough by it too.
+X86_FEATURE_HYPERVISOR = "009F"
 
 
 def bound_addresses(sysfs: str) -> list[str]:
@@ -61,7 +63,19 @@ def read_identity(sysfs: str, address: str) -> Identity:
         vbios_version=units.text(optional_text(f"{device}/vbios_version")),
         part_number=units.text(optional_text(f"{device}/product_number")),
         slot=_slot(device),
+        memory_partition_mode=units.text(optional_text(f"{device}/current_memory_partition")),
+        virtualization=_virtualization(sysfs, device),
     )
+
+
+def _virtualization(sysfs: str, device: str) -> Virtualization:
+    """Returns how a virtual machine was given the card, or an empty string on bare metal."""
+    if is_virtual_function(device):
+        return "virtual_function"
+    cpu = optional_text(f"{sysfs}/devices/system/cpu/modalias")
+    if cpu.startswith("cpu:type:x86") and X86_FEATURE_HYPERVISOR in cpu.split(","):
+        return "passthrough"
+    return ""
 
 
 def _slot(device: str) -> str:

@@ -71,7 +71,8 @@ def _parse(path: Path) -> tuple[str, list[Owner]]:
         job, user = str(fields.get("SLURM_JOB_ID", "")), str(fields.get("SLURM_JOB_USER", ""))
         if not JOB_ID.fullmatch(job):
             raise problem(path, "does not hold job ids")
-        return "amd", [Owner("prolog", units.text(user), job)]
+        partition = units.text(str(fields.get("SLURM_JOB_PARTITION", "")))
+        return "amd", [Owner("prolog", units.text(user), job, slurm_partition=partition)]
     owners = []
     for line in filter(str.strip, content.decode(errors="replace").splitlines()[:MAX_FILES]):
         if not (match := JOB_LINE.fullmatch(line.strip())):

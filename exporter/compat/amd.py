@@ -1,0 +1,121 @@
+"""Makes the metric families of AMD's device-metrics-exporter from its fields and its devices."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+
+from exporter.base.actions import takes_out_of_service
+from exporter.compat.amd_devices import LABELS, Device, devices_in, driven_addresses
+from exporter.compat.amd_fields import CARD_FIELDS, DIE_FIELDS, LIST_FIELDS, DieField, ListField
+from exporter.compat.field import Field
+from exporter.compat.units import MEBIBYTES, converted
+from exporter.core.family import Family, Labels, Row
+from exporter.core.gpu import Die, Gpu
+from exporter.core.report import Report
+from exporter.health.verdict import action_for
+
+
+@lru_cache(maxsize=4)
+def families(prefix: str) -> tuple[Family, ...]:
+    """Returns every family, with `prefix` at the start of its name. Each is a gauge, even if it ends in `_total`."""
+    declared = (
+        Family("gpu_nodes_total", "The number of AMD GPUs, counting each partition.", ("hostname",), _device_count),
+        Family("gpu_health", "1 if the GPU is healthy, and 0 if a finding takes it out of service.", LABELS, _health),
+        _vram_family("gpu_total_vram", "VRAM in all, in MiB.", lambda total, _: total),
+        _vram_family("gpu_used_vram", "VRAM in use, in MiB.", lambda _, used: used),
+        _vram_family("gpu_free_vram", "VRAM that is free, in MiB.", _free_bytes),
+        *map(_die_family, DIE_FIELDS),
+        *map(_list_family, LIST_FIELDS),
+        *map(_card_family, CARD_FIELDS),
+    )
+    return tuple(family._replace(prefix=prefix, given_type="gauge") for family in declared)
+
+
+def _device_count(report: Report) -> Iterator[Row]:
+    """Counts the devices that are there. Those of a card that has left the bus or its driver are not."""
+    devices = report.derive(devices_in)
+    if devices:
+        driven = driven_addresses(report.snapshot)
+        present = [device for device in devices if device.gpu.reading or device.gpu.address in driven]
+        yield (report.snapshot.hostname,), len(present)
+
+
+def _health(report: Report) -> Iterator[Row]:
+    action = None
+    for device in report.derive(devices_in):
+        if device.is_first:
+            action = action_for(device.gpu, report.snapshot)
+        if action is not None:
+            yield device.labels, not takes_out_of_service(action)
+
+
+def _cards(report: Report) -> list[tuple[Labels, Gpu]]:
+    """Returns each card's reading, with the labels of its first device."""
+    cards = []
+    for device in report.derive(devices_in):
+        if device.is_first and device.gpu.reading:
+            cards.append((device.labels, device.gpu.reading))
+    return cards
+
+
+def _card_family(field: Field) -> Family:
+    def rows(report: Report) -> Iterator[Row]:
+        for labels, gpu in report.derive(_cards):
+            if (value := field.read(gpu)) is not None:
+                yield labels, converted(value, field.scale)
+
+    return Family(field.name, field.help, LABELS, rows)
+
+
+def _list_family(field: ListField) -> Family:
+    def rows(report: Report) -> Iterator[Row]:
+        for labels, gpu in report.derive(_cards):
+            for further_labels, value in field.read(gpu):
+                yield labels + further_labels, converted(value, field.scale)
+
+    return Family(field.name, field.help, LABELS + field.labels, rows)
+
+
+def _dies(report: Report) -> list[tuple[Labels, Die]]:
+    """Returns each die, with the labels of its device and its number within that device."""
+    dies = []
+    for device in report.derive(devices_in):
+        if device.gpu.reading is None:
+            continue
+        partition_id = device.partition.id if device.partition else None
+        own_dies = [die for die in device.gpu.reading.dies if die.partition == partition_id]
+        for die in own_dies:
+            first_index = own_dies[0].index if device.partition else 0
+            dies.append(((*device.labels, str(die.index - first_index)), die))
+    return dies
+
+
+def _die_family(field: DieField) -> Family:
+    def rows(report: Report) -> Iterator[Row]:
+        for labels, die in report.derive(_dies):
+            yield labels, converted(field.read(die), field.scale)
+
+    return Family(field.name, field.help, (*LABELS, "xcc_index"), rows)
+
+
+def _vram_bytes(device: Device) -> tuple[int | None, int | None]:
+    """Returns a device's total and used VRAM."""
+    gpu, partition = device.gpu.reading, device.partition
+    if gpu and partition:
+        return partition.memory_total_bytes, gpu.partition_memory_used_bytes.get(partition.id)
+    if gpu and gpu.memory:
+        return gpu.memory.total_bytes, gpu.memory.used_bytes
+    return None, None
+
+
+def _free_bytes(total: int | None, used: int | None) -> int | None:
+    if total is None or used is None:
+        return None
+    return max(total - used, 0)
+
+
+def _vram_family(name: str, help: str, read: Callable[[int | None, int | None], int | None]) -> Family:
+    def rows(report: Report) -> Iterator[Row]:
+        for device in report.derive(devices_in):
+            yield device.labels, converted(read(*_vram_bytes(device)), MEBIBYTES)
+
+    return Family(name, help, LABELS, rows)

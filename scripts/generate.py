@@ -1,6 +1,7 @@
 """Writes the reference pages and the alerts' next steps from the code. With --check, lists what is stale instead."""
 
 import json
+import re
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -178,8 +179,46 @@ def alerts_with_next_steps():
     return path, path.read_text().partition(BEGIN_RULES)[0] + BEGIN_RULES + group
 
 
+def names_read_by(expression, recorded):
+    """Returns the metric names that an expression reads, directly or through recording rules."""
+    found = set()
+    waiting = [expression]
+    while waiting:
+        for name in re.findall(r"[\w:]*gpunode_[\w:]+", waiting.pop()):
+            if name not in found:
+                found.add(name)
+                waiting += recorded.get(name, ())
+    return found - recorded.keys()
+
+
+def alerts_by_family():
+    """Returns the module that tells `check-config` which alerts read each family."""
+    rules = []
+    for name in ("alerts.yml", "recording.yml"):
+        for group in yaml.safe_load((ROOT / "deploy/prometheus" / name).read_text())["groups"]:
+            rules += group["rules"]
+    recorded = defaultdict(list)
+    for rule in rules:
+        if "record" in rule:
+            recorded[rule["record"]].append(rule["expr"])
+    alerts = defaultdict(set)
+    for rule in rules:
+        if "alert" in rule:
+            for family in names_read_by(rule["expr"], recorded):
+                alerts[family].add(rule["alert"])
+    lines = [
+        '"""The shipped alerts whose condition reads each family. Written by scripts/generate.py."""',
+        "",
+        "ALERTS_BY_FAMILY = {",
+    ]
+    for family, names in sorted(alerts.items()):
+        lines += [f'    "{family}": [', *(f'        "{name}",' for name in sorted(names)), "    ],"]
+    return ROOT / "exporter/app/alerts_by_family.py", "\n".join([*lines, "}", ""])
+
+
 def main():
     wanted = [
+        alerts_by_family(),
         alerts_with_next_steps(),
         page("metrics.md", metric_reference()),
         page("configuration.md", config_reference()),

@@ -131,6 +131,25 @@ def test_check_config_prints_a_file_that_gives_the_same_settings(bare, read):
     assert read(done.stdout) == read(SAMPLE)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "family", "alert"),
+    [
+        ("gpunode_jit_cache_problem", "gpunode_jit_cache_problem", "JitCacheHung"),
+        # These alerts read the family only through recording rules.
+        ("gpunode_finding_start_*", "gpunode_finding_start_timestamp_seconds", "GpuMissing"),
+        ("gpunode_link_[et]*", "gpunode_link_transmit_bytes_total", "GpuJobStalled"),
+    ],
+)
+def test_check_config_warns_of_a_disabled_family_that_an_alert_reads(bare, read, pattern, family, alert):
+    bare.config_file.write_text(f"web:\n  disabled_families: ['{pattern}']\n")
+    done = bare.call("check-config", bare.config_file)
+    assert done.returncode == 0
+    assert read(done.stdout).web.disabled_families == (pattern,)
+    (warning,) = done.stderr.splitlines()
+    assert f"warning: web.disabled_families drops {family}." in warning
+    assert alert in warning
+
+
 def test_the_example_config_is_valid(bare):
     assert bare.call("check-config", ROOT / "deploy/config.example.yaml").returncode == 0
 

@@ -20,6 +20,12 @@ route:
     # This is for the job's owner. Give it a receiver that can reach them by the label user, account or namespace.
     - matchers: [alertname="GpuJobStalled"]
       group_by: [alertname, slurm_job, namespace, pod]
+    # Each rack has its own page, and its own ticket.
+    - matchers: [alertname="NvlinkDomainOutage"]
+      receiver: pager
+      group_by: [alertname, nvlink_domain]
+    - matchers: [alertname="NvlinkDomainNeedsWatching"]
+      group_by: [alertname, nvlink_domain]
     - matchers: [component="gpunode", severity="critical", follows=""]
       receiver: pager
       # A group is sent again whenever a member begins or ends, so each page has its own.

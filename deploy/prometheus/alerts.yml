@@ -206,6 +206,21 @@ groups:
           runbook: docs/runbook.md#rdmafabricoutage
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#rdmafabricoutage'
 
+      # One alert for each rack. Like the one above, it outlasts the outage by 5 minutes.
+      - alert: NvlinkDomainOutage
+        expr: >-
+          max_over_time(nvlink_domain:gpunode_outage_nodes:count[5m])
+        labels: {severity: critical, component: gpunode}
+        annotations:
+          summary: >-
+            NVLink failed together on {{ $value }} nodes of the domain {{ $labels.nvlink_domain }}, which points at a switch tray
+            {{- range printf "topk(5, group by (instance) (finding:gpunode_nvlink_fault_start_seconds:shared{job=%q, nvlink_domain=%q, action!='watch'}))" $labels.job $labels.nvlink_domain | query | sortByLabel "instance" }}; {{ .Labels.instance }}{{ end }}
+          description: |-
+            Next step: Restore the rack's NVLink switch tray or its fabric manager first. Then follow gpunode-exporter health on each node that is still drained.
+            Query for all the nodes: finding:gpunode_nvlink_fault_start_seconds:shared
+          runbook: docs/runbook.md#nvlinkdomainoutage
+          runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#nvlinkdomainoutage'
+
       - alert: GpuNeedsAction
         expr: >-
           finding:gpunode_fault_start_seconds:alerted{
@@ -269,6 +284,23 @@ groups:
             Query for all the nodes: finding:gpunode_rdma_fault_start_seconds:shared
           runbook: docs/runbook.md#rdmafabricneedswatching
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#rdmafabricneedswatching'
+
+      - alert: NvlinkDomainNeedsWatching
+        expr: >-
+          count by (job, nvlink_domain) (
+            group by (job, nvlink_domain, instance) (finding:gpunode_nvlink_fault_start_seconds:shared{action="watch"})
+          )
+          unless on (job, nvlink_domain) max_over_time(nvlink_domain:gpunode_outage_nodes:count[15m])
+        for: 5m
+        labels: {severity: warning, component: gpunode}
+        annotations:
+          summary: >-
+            NVLink got worse together on {{ $value }} nodes of the domain {{ $labels.nvlink_domain }}, which can still run jobs
+          description: |-
+            Next step: Have the rack's NVLink switch trays checked. The nodes need no drain.
+            Query for all the nodes: finding:gpunode_nvlink_fault_start_seconds:shared
+          runbook: docs/runbook.md#nvlinkdomainneedswatching
+          runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#nvlinkdomainneedswatching'
 
       # The wait covers the first nodes to see an outage, and the last to come back. A port that was never cabled is
       # down too, so it is named only if no other is.
@@ -380,6 +412,7 @@ groups:
           gpunode_finding_start_timestamp_seconds{action="watch",
           finding=~"gpu_missing|fell_off_bus|gpus_too_few|gpu_unresponsive|xid_serious|xgmi_uncorrectable|ecc_uncorrectable|repair_failed|link_down"}
           unless on (job, instance, gpu, finding) gpunode_finding_incident_info{role="link_far_end"}
+          unless on (job, instance, gpu, finding) finding:gpunode_nvlink_fault_start_seconds:shared
         for: 2m
         labels: {severity: warning, component: gpunode}
         annotations:
@@ -395,6 +428,7 @@ groups:
           finding!~"rdma_.*|sxid_.*|nvswitch_missing|pcie_fatal_error|pcie_path_.*|pcie_errors_rising",
           finding!~"gpu_missing|fell_off_bus|gpus_too_few|gpu_unresponsive|xid_serious|xgmi_uncorrectable|ecc_uncorrectable|repair_failed|link_down"}
           unless on (job, instance, gpu, finding) gpunode_finding_incident_info{role="link_far_end"}
+          unless on (job, instance, gpu, finding) finding:gpunode_nvlink_fault_start_seconds:shared
         for: 5m
         labels: {severity: warning, component: gpunode}
         annotations:
@@ -677,15 +711,74 @@ groups:
           finding:gpunode_start_seconds:scraped >= 0
           or last_over_time(finding:gpunode_start_seconds:scraped[1d]) >= 0 and on (job, instance) up
 
+      # One switch tray of a rack can fail the NVLinks of all its nodes. These rules take such findings out of the nodes'
+      # incidents. A node has one domain, which is the latest that it gave, even if it can no longer be scraped.
+      - record: instance:gpunode_nvlink_domain_timestamp_seconds:max
+        expr: >-
+          max by (job, instance, nvlink_domain) (timestamp(gpunode_gpu_info{nvlink_domain!=""}))
+
+      # The findings that are named here need nothing from the exporter but the domain.
+      - record: finding:gpunode_nvlink_fault_start_seconds:open
+        expr: >-
+          (finding:gpunode_start_seconds:open{first_fault="", action!="watch"} or gpunode_finding_start_timestamp_seconds{action="watch"})
+          * on (job, instance) group_left (nvlink_domain) group by (job, instance, nvlink_domain) (topk by (job, instance) (1,
+            instance:gpunode_nvlink_domain_timestamp_seconds:max
+            or last_over_time(instance:gpunode_nvlink_domain_timestamp_seconds:max[1d]) and on (job, instance) up == 0
+          ))
+          and on (job, instance, gpu, finding) (
+            last_over_time(gpunode_finding_may_be_of_nvlink_domain[1d]) == 1
+            or finding:gpunode_start_seconds:open{finding=~"link_down|fabric_.*"}
+          )
+
+      # As in the group gpunode-fabric below, it takes 3 nodes whose findings began together.
+      - record: finding_period:gpunode_nvlink_faults:count
+        expr: >-
+          count_values without () ("period", floor(finding:gpunode_nvlink_fault_start_seconds:open / 300))
+          or count_values without () ("period", floor(finding:gpunode_nvlink_fault_start_seconds:open / 300) + 1)
+
+      - record: finding:gpunode_nvlink_fault_start_seconds:together
+        expr: >-
+          finding:gpunode_nvlink_fault_start_seconds:open and ignoring (period) (
+            finding_period:gpunode_nvlink_faults:count{action!="watch"} and on (job, nvlink_domain, period)
+            count by (job, nvlink_domain, period) (group by (job, nvlink_domain, period, instance) (finding_period:gpunode_nvlink_faults:count{action!="watch"})) >= 3
+            or finding_period:gpunode_nvlink_faults:count{action="watch"} and on (job, nvlink_domain, period)
+            count by (job, nvlink_domain, period) (group by (job, nvlink_domain, period, instance) (finding_period:gpunode_nvlink_faults:count)) >= 3
+          )
+
+      - record: nvlink_domain:gpunode_outage_nodes:count
+        expr: >-
+          count by (job, nvlink_domain) (
+            group by (job, nvlink_domain, instance) (finding:gpunode_nvlink_fault_start_seconds:together{action!="watch"})
+          )
+
+      # The last nodes to come back have 5 minutes to do so.
+      - record: finding:gpunode_nvlink_fault_start_seconds:shared
+        expr: >-
+          finding:gpunode_nvlink_fault_start_seconds:open == last_over_time(finding:gpunode_nvlink_fault_start_seconds:together[5m])
+
+      # What does not alert for its node: the shared findings, new ones while the other nodes have 2 minutes to show
+      # theirs, and shared ones that have ended, which the exporter names as a first fault while the incident goes on.
+      - record: finding:gpunode_left_to_nvlink_domain:group
+        expr: >-
+          group by (job, instance, gpu, finding) (
+            finding:gpunode_nvlink_fault_start_seconds:shared
+            or finding:gpunode_nvlink_fault_start_seconds:open
+              unless on (job, instance, gpu, finding) finding:gpunode_start_seconds:open offset 2m
+            or last_over_time(finding:gpunode_nvlink_fault_start_seconds:together[1d])
+              unless on (job, instance, gpu, finding) finding:gpunode_start_seconds:open{first_fault=""}
+          )
+
       - record: finding:gpunode_first_fault_start_seconds:open
         expr: >-
           max without (first_fault) (finding:gpunode_start_seconds:open{first_fault="true"})
+          unless on (job, instance, gpu, finding) finding:gpunode_left_to_nvlink_domain:group
 
       # A fault is a finding that is worth a page for its node.
       - record: finding:gpunode_fault_start_seconds:open
         expr: >-
           finding:gpunode_start_seconds:open{first_fault="", action!="watch",
           finding!~"rdma_port_.*|rdma_other_port_down|rdma_errors_rising"}
+          unless on (job, instance, gpu, finding) finding:gpunode_left_to_nvlink_domain:group
 
       # The exporter names no first fault while effects wait 2 minutes for their cause. They wait here too, and a
       # minute longer, so that the exporter decides first.
@@ -698,7 +791,8 @@ groups:
             unless on (job, instance) finding:gpunode_first_fault_start_seconds:open
           )
 
-      # The faults of a node that names no first fault: its exporter is older than these rules, or has stopped.
+      # The faults of a node that names no first fault: its exporter is older than these rules, or has stopped, or
+      # its first fault is the NVLink domain's.
       - record: finding:gpunode_fault_start_seconds:new
         expr: >-
           finding:gpunode_fault_start_seconds:due unless on (job, instance) finding:gpunode_first_fault_start_seconds:open

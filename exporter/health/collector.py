@@ -13,6 +13,7 @@ from exporter.gpus.vendors import VENDORS
 from exporter.health.causes import is_effect
 from exporter.health.incident_text import FindingKey, Incident
 from exporter.health.incidents import recent_incidents
+from exporter.health.nvlink_faults import may_be_of_nvlink_domain
 from exporter.health.open_incidents import open_incidents
 from exporter.health.rules.logged import EVENTS
 from exporter.health.rules.rdma import EXPECTED_COUNT
@@ -88,6 +89,13 @@ def _incidents(report: Report) -> dict[str, list[float]]:
 def _findings(report: Report) -> dict[tuple[str, str], Finding]:
     """Returns the open findings by GPU and name, causes first."""
     return {(finding.gpu, finding.name): finding for finding in open_findings(report.snapshot)}
+
+
+def _of_nvlink_domain(report: Report) -> dict[tuple[str, str], bool]:
+    findings = report.derive(_findings)
+    if not findings or (health := report.snapshot.find(Health)) is None:
+        return {}
+    return {labels: may_be_of_nvlink_domain(finding, health.state) for labels, finding in findings.items()}
 
 
 def _finding_starts(report: Report) -> dict[tuple[str, str, str], float]:
@@ -203,6 +211,12 @@ class HealthCollector(FamilyCollector):
             "finding_is_effect",
             "1 if an open finding often follows from another fault, or is of all the node's GPUs.",
             lambda report: {labels: is_effect(finding) for labels, finding in report.derive(_findings).items()},
+            by=("gpu", "finding"),
+        ),
+        per_node(
+            "finding_may_be_of_nvlink_domain",
+            "1 if a switch of the node's NVLink domain can explain an open finding, so that other nodes may share it.",
+            _of_nvlink_domain,
             by=("gpu", "finding"),
         ),
         per_node(

@@ -12,6 +12,7 @@ from exporter.core.report import Report
 from exporter.health.causes import RELOAD, UNPAGED_PREFIXES, causes_first
 from exporter.health.history import REPEAT_OFFENDER, all_entries
 from exporter.health.incidents import incidents_of
+from exporter.health.nvlink_faults import may_be_of_nvlink_domain
 from exporter.health.rules import RULES
 from exporter.health.rules.driver import cuda_unusable, fabric_not_joined, last_cuda_state
 from exporter.health.rules.repeats import repeated_incidents
@@ -102,10 +103,10 @@ def _conditions_set_by(finding: Finding, state: State, config: Config) -> tuple[
     """Returns the types of the conditions that an open finding makes True."""
     if not finding.drains:
         return ()
-    if _may_be_shared(finding) or _lets_the_job_finish(finding):
+    if _may_be_shared(finding, state) or _lets_the_job_finish(finding):
         return (UNHEALTHY,)
     if finding.name == REPEAT_OFFENDER:
-        own_incidents = incidents_of(state, finding.gpu, leave_out=_may_be_shared)
+        own_incidents = incidents_of(state, finding.gpu, leave_out=lambda entry: _may_be_shared(entry, state))
         if not any(repeated_incidents(own_incidents.starts, config)):
             return (UNHEALTHY,)
     if finding.action == "replace" or finding.name == REPEAT_OFFENDER:
@@ -121,8 +122,10 @@ def _lets_the_job_finish(finding: Finding) -> bool:
     return any(step.startswith(LET_THE_JOB_FINISH) for step in steps)
 
 
-def _may_be_shared(finding: Finding | Entry) -> bool:
+def _may_be_shared(finding: Finding | Entry, state: State) -> bool:
     """Returns True for a fault that many nodes can have at once, such as a switch outage or a driver mismatch."""
+    if finding.name != REPEAT_OFFENDER and may_be_of_nvlink_domain(finding, state):
+        return True
     if finding.name == cuda_unusable.name:
         # It calls for a reset only when CUDA names an uncorrectable error. All its other causes can be software.
         return finding.tracking.own_action != "reset"

@@ -52,3 +52,28 @@ def alertmanager(tmp_path):
         process.kill()
     webhook.shutdown()
     webhook.server_close()
+
+
+@pytest.fixture
+def fleet():
+    """One target that shows the findings of many nodes. It gives its scrape config, the findings' start times, and
+    further lines of its page."""
+    findings, lines = {}, []
+
+    class Page(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(200)
+            self.send_header("Content-Type", "text/plain; version=0.0.4")
+            self.end_headers()
+            self.wfile.write(b'gpunode_node_action{action="none"} 1\n')
+            for (node, gpu, name, action), began_seconds in findings.copy().items():
+                labels = f'instance="{node}",gpu="{gpu}",finding="{name}",action="{action}"'
+                self.wfile.write(f"gpunode_finding_start_timestamp_seconds{{{labels}}} {began_seconds}\n".encode())
+            self.wfile.write("".join(lines).encode())
+
+    server = HTTPServer(("127.0.0.1", 0), Page)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    targets = [{"targets": [f"127.0.0.1:{server.server_port}"]}]
+    yield [{"job_name": "gpunode", "honor_labels": True, "static_configs": targets}], findings, lines
+    server.shutdown()
+    server.server_close()

@@ -44,7 +44,16 @@ def on_three_nodes(series):
     return {name.replace("{", f'{{instance="{node}", '): value for name, value in series.items() for node in "abc"}
 
 
-FLEET_ALERTS = ("GpuExporterAbsent", "RdmaFabricOutage", "RdmaFabricNeedsWatching", "GpuJobStalled")
+IN_A_RACK = {'gpunode_gpu_info{gpu="G", nvlink_domain="rack.1"}': 1}
+OF_THE_RACK = {'gpunode_finding_may_be_of_nvlink_domain{gpu="G", finding="link_recovering"}': 1}
+FLEET_ALERTS = (
+    "GpuExporterAbsent",
+    "RdmaFabricOutage",
+    "RdmaFabricNeedsWatching",
+    "GpuJobStalled",
+    "NvlinkDomainOutage",
+    "NvlinkDomainNeedsWatching",
+)
 FAULTS = {
     "GpuMissing": finding("gpu_missing", "reboot"),
     "GpuUnresponsive": finding("gpu_unresponsive"),
@@ -58,6 +67,8 @@ FAULTS = {
     "RdmaCardFault": finding("rdma_card_missing", "reboot"),
     "RdmaFabricOutage": on_three_nodes(finding("rdma_port_down")),
     "RdmaFabricNeedsWatching": on_three_nodes(finding("rdma_other_port_down", "watch")),
+    "NvlinkDomainOutage": on_three_nodes(IN_A_RACK | finding("link_down")),
+    "NvlinkDomainNeedsWatching": on_three_nodes(IN_A_RACK | OF_THE_RACK | finding("link_recovering", "watch")),
     "RdmaPortFault": finding("rdma_port_flapping"),
     "DataPathNeedsWatching": finding("pcie_errors_rising", "watch"),
     "GpuStraggler": busy_gpus("A", megahertz=1200) | busy_gpus("BCD"),

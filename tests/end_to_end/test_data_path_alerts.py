@@ -1,8 +1,5 @@
 """A switch outage is one notification, and an alert of the data path names its port or device."""
 
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pytest
 
 from tests.end_to_end.rules import alerting, minutes, promtool_annotation_test, promtool_test, series_of
@@ -184,31 +181,6 @@ def test_a_real_page_with_a_dead_rail_and_a_fatal_sxid_gives_a_ticket_and_one_pa
         (series, "NvswitchFault", sxid, f"An NVSwitch of n1 calls for reboot: sxid_serious; SXid 20034 on {switch}"),
     ]
     assert "SUCCESS" in promtool_annotation_test(tmp_path, "summary", cases)
-
-
-@pytest.fixture
-def fleet():
-    """One target that shows the findings of many nodes. It gives its scrape config, the findings' start times, and
-    further lines of its page."""
-    findings, lines = {}, []
-
-    class Page(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response_only(200)
-            self.send_header("Content-Type", "text/plain; version=0.0.4")
-            self.end_headers()
-            self.wfile.write(b'gpunode_node_action{action="none"} 1\n')
-            for (node, gpu, name, action), began_seconds in findings.copy().items():
-                labels = f'instance="{node}",gpu="{gpu}",finding="{name}",action="{action}"'
-                self.wfile.write(f"gpunode_finding_start_timestamp_seconds{{{labels}}} {began_seconds}\n".encode())
-            self.wfile.write("".join(lines).encode())
-
-    server = HTTPServer(("127.0.0.1", 0), Page)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    targets = [{"targets": [f"127.0.0.1:{server.server_port}"]}]
-    yield [{"job_name": "gpunode", "honor_labels": True, "static_configs": targets}], findings, lines
-    server.shutdown()
-    server.server_close()
 
 
 def test_an_outage_on_a_thousand_nodes_pages_once_and_hides_neither_a_gpu_nor_a_cable(fleet, alertmanager, tmp_path):

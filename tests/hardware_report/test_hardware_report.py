@@ -14,7 +14,7 @@ from tests.rigs.amd.node import AmdNode
 from tests.rigs.exporter import COMMAND, Node, eventually
 from tests.rigs.files import put
 from tests.rigs.nvidia.node import NvidiaNode
-from tests.rigs.nvidia.profiles import MIB, ecc
+from tests.rigs.nvidia.profiles import MIB, RACK_UUID, ecc
 
 QUERY = """<nvidia_smi_log><gpu id="00000000:18:00.0"><serial>SECRET</serial><uuid>{uuid}</uuid>
 <fb_memory_usage><total>81559 MiB</total><used>N/A</used></fb_memory_usage>
@@ -82,6 +82,14 @@ def test_the_page_agrees_with_the_real_amd_smi(mi300x):
     assert (theirs["link_up xgmi 2"], theirs["gpu_bad_pages pending"]) == (0, 1)
     assert "link_info xgmi 3 gpu1" in document["gpus"][0]["series"]
     assert document["calls"]["amdsmi"]["amdsmi_get_gpu_metrics_info"]["calls"] == 5
+
+
+def test_a_racks_cluster_uuid_is_left_out(make_node):
+    node = make_node(NvidiaNode, model="GB200", count=1)
+    install(node, "nvidia-smi", "exit 1")
+    _, lines, document = report(node)
+    assert document["gpus"][0]["identity"]["model"] == "NVIDIA GB200 NVL"
+    assert RACK_UUID not in json.dumps([lines, document])
 
 
 def test_partitions_and_an_amd_smi_without_energy_are_compared(make_node):

@@ -55,6 +55,31 @@ def test_each_kind_of_fault_sets_its_conditions(node, verb, argument, statuses, 
     assert node.condition()["reason"] == reason
 
 
+FATAL_LINK = "NVRM: Xid (PCI:<slot1>): 149, NETIR_LINK_EVT  Fatal   XC0 i0 Link 01 (0x021425c6)"
+ASKS_FOR_A_RESET = (
+    "NVRM: Xid (PCI:<slot1>): 154, GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)"
+)
+
+
+@pytest.mark.parametrize(
+    ("domain", "lines", "statuses"),
+    [
+        ("rack.1", [FATAL_LINK, ASKS_FOR_A_RESET], ONLY_UNHEALTHY),
+        ("", [FATAL_LINK, ASKS_FOR_A_RESET], REBOOT),
+        ("rack.1", [ASKS_FOR_A_RESET], REBOOT),
+        ("rack.1", [FATAL_LINK, "NVRM: Xid (PCI:<slot1>): 119, text"], REBOOT),
+    ],
+)
+def test_a_switch_trays_fault_reboots_no_node_of_its_rack(node, domain, lines, statuses):
+    do(node, "set", {"gpu": "all", "identity.nvlink_domain": domain})
+    node.read()
+    for line in lines:
+        do(node, "kernel", line)
+    do(node, "set", {"gpu": 1, "recovery_action": "reset_gpu"})
+    node.read(8)
+    assert node.statuses() == statuses
+
+
 def test_a_switch_outage_reboots_no_node_even_if_its_action_is_raised():
     node = PublishingNode(health=HealthSettings(actions={"rdma_port_down": "reboot"}), data_path=True)
     node.start()

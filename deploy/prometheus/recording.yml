@@ -27,7 +27,7 @@ groups:
       - record: instance:gpunode_sxid_errors:rate5m
         expr: sum by (job, instance) (rate(gpunode_sxid_errors_total[5m]))
       - record: instance_model:gpunode_gpu_info:count
-        expr: count by (job, instance, vendor, model, driver_version) (gpunode_gpu_info)
+        expr: count by (job, instance, vendor, model, driver_version) (topk by (job, instance, gpu) (1, gpunode_gpu_info))
 
   - name: gpunode-owners
     rules:

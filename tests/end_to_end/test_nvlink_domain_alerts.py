@@ -90,6 +90,11 @@ def test_a_trays_fault_is_one_alert_for_its_rack(tmp_path, case):
     assert "SUCCESS" in promtool_test(tmp_path, [FLEETS[case]])
 
 
+def test_a_gpu_whose_labels_have_changed_is_counted_once(tmp_path):
+    series = in_domain("a") | in_domain("a", "rack.2")
+    assert "SUCCESS" in promtool_test(tmp_path, [(series, {"sum(instance_model:gpunode_gpu_info:count)": 1})])
+
+
 def test_the_summary_names_the_domain_and_its_nodes(tmp_path):
     summary = "NVLink failed together on 3 nodes of the domain rack.1, which points at a switch tray; a; b; c"
     case = in_domain("abc") | fault("abc", 10), "NvlinkDomainOutage", {"nvlink_domain": "rack.1"}, summary

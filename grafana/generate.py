@@ -150,9 +150,11 @@ def node():
     busy = {"{{gpu}}": of("gpu_utilization_ratio", 'engine="compute"')}
     busy["{{gpu}} {{unit}}"] = of("gpu_activity_ratio", 'unit=~"sm|tensor"')
     busy["{{gpu}} MIG {{partition}} {{unit}}"] = of("gpu_partition_activity_ratio", 'unit=~"sm|tensor"')
+    busy["{{gpu}} partition {{partition}}"] = of("gpu_partition_utilization_ratio")
     yield graph(
         "Utilisation",
-        "Time with a kernel running; and on Hopper and later, SM and tensor activity, also of each MIG instance.",
+        "Time with a kernel running, also of each AMD partition. On Hopper and later, SM and tensor activity, "
+        "also of each MIG instance.",
         "percentunit",
         busy,
     )
@@ -167,10 +169,11 @@ def node():
     yield graph("Temperature", "Every sensor. MI300 has a hotspot where NVIDIA has a core.", "celsius", sensors)
     power = {"{{gpu}}": of("gpu_power_watts"), "limit": f"min({of('gpu_power_limit_watts')})"}
     yield graph("Power", "Drawn, against the lowest cap. Sitting at the cap is ordinary.", "watt", power)
-    clock = {"{{gpu}}": of("gpu_clock_hertz", 'clock="graphics"')}
-    yield graph("Clock", "A GPU below its siblings under the same load is a straggler.", "hertz", clock)
+    clock = by_die(of("gpu_die_clock_hertz"), of("gpu_clock_hertz", 'clock="graphics"'))
+    yield graph("Clock", "A GPU or an AMD die below its siblings under the same load is a straggler.", "hertz", clock)
     slowed = {"{{reason}}": f"max by (reason) ({rate('gpu_throttle_seconds_total')})"}
     yield graph("Time slowed down", "The share of time for each reason, on the worst GPU.", "percentunit", slowed)
+    yield from dies()
     errors = {"{{gpu}} {{severity}}": f"sum by (gpu, severity) ({of('ecc_errors_total')})"}
     yield graph("ECC errors", "Since the driver loaded, in all blocks.", "short", errors)
     events = {
@@ -180,6 +183,24 @@ def node():
     }
     yield graph("Driver events", "Xids and events of the kernel log, since the boot.", "short", events)
     yield from data_path()
+
+
+def by_die(of_dies, of_gpus, legend=""):
+    """Returns the queries of a graph that shows each AMD die, and each GPU that has no such series."""
+    return {"{{gpu}} die {{die}}" + legend: of_dies, "{{gpu}}" + legend: f"{of_gpus} unless on (gpu) {of_dies}"}
+
+
+def dies():
+    about = "of each die of an AMD MI300 or later. Other GPUs are shown whole."
+    busy = by_die(of("gpu_die_utilization_ratio"), of("gpu_utilization_ratio", 'engine="compute"'))
+    yield graph("Utilisation by die", f"The utilisation {about}", "percentunit", busy)
+    reasons = 'reason=~"power_cap|.*thermal"'
+    slowed = by_die(
+        rate("gpu_die_throttle_seconds_total", reasons), rate("gpu_throttle_seconds_total", reasons), " {{reason}}"
+    )
+    yield graph(
+        "Time slowed down by die", f"The share of time held down by power or heat, {about}", "percentunit", slowed
+    )
 
 
 def data_path():
@@ -213,7 +234,10 @@ def data_path():
         "Clock against siblings",
         "Over 10 minutes, against the median of 4 or more busy GPUs of one model. It needs the rules of alerts.yml.",
         "percentunit",
-        {"{{gpu}}": f"{STRAGGLERS}{{{NODE}}}"},
+        {
+            "{{gpu}}": f"{STRAGGLERS}{{{NODE}}}",
+            "{{gpu}} slowest die, against its card": f"gpu:gpunode_busy_die_clock_to_median:ratio{{{NODE}}}",
+        },
     )
 
 

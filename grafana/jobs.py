@@ -157,6 +157,8 @@ def _graphs():
         gpu: _while_held('gpunode_gpu_utilization_ratio{engine="compute"}'),
         gpu + " MIG {{partition}}": f"{mig_activity} and on (instance, gpu, partition) "
         + _chosen("gpunode_gpu_owner_info"),
+        gpu + " partition {{partition}}": "gpunode_gpu_partition_utilization_ratio and on (instance, gpu, partition) "
+        + _chosen("gpunode_gpu_owner_info"),
     }
     yield graph(
         "Load", f"Time with a kernel running, or a MIG instance's SM activity. {ABOUT_SHARING}", "percentunit", load

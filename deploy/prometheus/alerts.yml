@@ -348,20 +348,26 @@ groups:
       - alert: GpuStraggler
         expr: >-
           gpu:gpunode_busy_clock_to_median:ratio < 0.85 and gpu:gpunode_busy_power_to_median:ratio <= 1.05
+          or gpu:gpunode_busy_die_clock_to_median:ratio < 0.85
         for: 15m
         labels: {severity: warning, component: gpunode}
         annotations:
           summary: >-
-            GPU {{ $labels.gpu }} on {{ $labels.instance }} runs at {{ $value | humanizePercentage }} of its siblings' clock.
             {{- $node := printf "job=%q, instance=%q" $labels.job $labels.instance }}
             {{- $gpu := printf "%s, gpu=%q" $node $labels.gpu }}
+            {{- $die := printf "bottomk(1, die:gpunode_busy_clock_hertz:avg10m{%s}) and on (gpu) gpu:gpunode_busy_die_clock_to_median:ratio{%s} < 0.85" $gpu $gpu | query }}
+            {{- with $die }}Die {{ . | first | label "die" }} of {{ end -}}
+            GPU {{ $labels.gpu }} on {{ $labels.instance }} runs at {{ $value | humanizePercentage }} of its siblings' clock.
+            {{- $dieReason := "" }}
+            {{- with $die }}{{ $dieReason = printf "topk(1, rate(gpunode_gpu_die_throttle_seconds_total{%s, die=%q, reason=~'thermal|power_cap'}[10m]) > 0.1)" $gpu (. | first | label "die") | query }}{{ end }}
             {{- $siblings := printf "on (gpu) gpu:gpunode_busy_clock_hertz:avg10m{%s, model=%q}" $node $labels.model }}
             {{- $reason := printf "topk(1, avg_over_time(gpunode_gpu_throttle_active{%s, reason!~'idle|power_cap'}[10m]) > 0.1)" $gpu | query }}
             {{- $limit := printf "gpunode_gpu_power_limit_watts{%s} < scalar(quantile(0.5, gpunode_gpu_power_limit_watts{%s} and %s))" $gpu $node $siblings | query }}
             {{- $heat := printf "max(gpunode_gpu_temperature_celsius{%s} - on (sensor) group_left () quantile by (sensor) (0.5, gpunode_gpu_temperature_celsius{%s} and %s)) >= 10" $gpu $node $siblings | query }}
             {{- $capped := printf "avg_over_time(gpunode_gpu_throttle_active{%s, reason='power_cap'}[10m]) > 0.1" $gpu | query }}
             Likely cause:
-            {{ if $reason }}throttled by {{ $reason | first | label "reason" }}
+            {{ if $dieReason }}the die is throttled by {{ $dieReason | first | label "reason" }}
+            {{- else if $reason }}throttled by {{ $reason | first | label "reason" }}
             {{- else if $limit }}a lower power limit, of {{ $limit | first | value }} W
             {{- else if $heat }}{{ $heat | first | value | printf "%.0f" }} °C hotter than they are
             {{- else if $capped }}at its power cap, by heavier work or a less efficient chip
@@ -854,11 +860,33 @@ groups:
   # Each busy GPU against the median of its node's busy GPUs of the same model, if there are 4 or more.
   - name: gpunode-stragglers
     rules:
+      # AMD's busy dies. Where the driver gives no utilisation by die, they are those of a busy card in one piece.
+      - record: die:gpunode_busy_clock_hertz:avg10m
+        expr: >-
+          avg_over_time(gpunode_gpu_die_clock_hertz[10m]) and gpunode_gpu_die_clock_hertz
+          and avg_over_time(gpunode_gpu_die_utilization_ratio[10m]) > 0.9
+          or avg_over_time(gpunode_gpu_die_clock_hertz[10m]) and gpunode_gpu_die_clock_hertz
+          and on (job, instance, gpu) avg_over_time(gpunode_gpu_utilization_ratio{engine="compute"}[10m]) > 0.9
+          unless on (job, instance, gpu) (gpunode_gpu_die_utilization_ratio or gpunode_gpu_partition_info)
+
+      # A card's slowest busy die against the median of its dies. In one piece, all of them count, since the others may
+      # be waiting for the slow one. In partitions, only the busy ones count.
+      - record: gpu:gpunode_busy_die_clock_to_median:ratio
+        expr: >-
+          min without (die) (die:gpunode_busy_clock_hertz:avg10m)
+          / (quantile without (die) (0.5, avg_over_time(gpunode_gpu_die_clock_hertz[10m]) unless on (job, instance, gpu) gpunode_gpu_partition_info)
+            or quantile without (die) (0.5, die:gpunode_busy_clock_hertz:avg10m))
+          * on (job, instance, gpu) group_left (model) group by (job, instance, gpu, model) (
+            topk by (job, instance, gpu) (1, gpunode_gpu_info{model!=""}) or on (job, instance, gpu) die:gpunode_busy_clock_hertz:avg10m
+          )
+
+      # The clock of a card with dies is that of its slowest busy one.
       # A card in parts is left out, since each part has its own job. So is one that no longer gives both numbers.
       # GPUs whose model is not known count as alike.
       - record: gpu:gpunode_busy_clock_hertz:avg10m
         expr: >-
-          avg without (clock) (avg_over_time(gpunode_gpu_clock_hertz{clock="graphics"}[10m]) and gpunode_gpu_clock_hertz)
+          (min without (die) (die:gpunode_busy_clock_hertz:avg10m)
+            or avg without (clock) (avg_over_time(gpunode_gpu_clock_hertz{clock="graphics"}[10m]) and gpunode_gpu_clock_hertz))
           * on (job, instance, gpu) group_left (model) group by (job, instance, gpu, model) (
             topk by (job, instance, gpu) (1, gpunode_gpu_info{model!=""}) or on (job, instance, gpu) gpunode_gpu_power_watts
           )

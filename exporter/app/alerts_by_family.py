@@ -116,6 +116,12 @@ ALERTS_BY_FAMILY = {
     "gpunode_gpu_clock_hertz": [
         "GpuStraggler",
     ],
+    "gpunode_gpu_die_clock_hertz": [
+        "GpuStraggler",
+    ],
+    "gpunode_gpu_die_utilization_ratio": [
+        "GpuStraggler",
+    ],
     "gpunode_gpu_info": [
         "GpuEccUncorrectable",
         "GpuFaultWatched",

@@ -89,6 +89,7 @@ class Die(Record, frozen=True):
     # Raw firmware ticks for which the die ran below its clock limit, out of `Gpu.firmware_ticks_total`. The reasons,
     # with amdgpu's names: power_cap (ppt), thermal (thm), low_utilization, and any (total), which overlaps the others.
     throttle_ticks_total: dict[str, int] = {}
+    throttle_seconds_total: dict[str, float] = {}  # which `CounterFilter` works out from the ticks
 
 
 class GpuProcess(Record, frozen=True):

@@ -1,9 +1,9 @@
 """The metrics of the GPUs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from exporter.core.family import Family, FamilyCollector, Row, one_of, per_gpu, per_link, per_node, per_partition
-from exporter.core.gpu import FABRIC_HEALTH, FABRIC_STATES, RECOVERY_ACTIONS, Gpu
+from exporter.core.gpu import FABRIC_HEALTH, FABRIC_STATES, RECOVERY_ACTIONS, Gpu, Link
 from exporter.core.report import Report
 from exporter.gpus.vendors import VENDORS
 
@@ -35,6 +35,19 @@ def _partition_activity(gpu: Gpu) -> dict[tuple[str, str], float]:
         for partition, ratios in gpu.partition_activity_ratio.items()
         for unit, ratio in ratios.items()
     }
+
+
+def _link_traffic(direction: str, help: str, read: Callable[[Link], int | None]) -> Family:
+    """Declares a counter of each link's traffic. A chip that has only a total gives it as the port `all`."""
+    of_links = per_link(f"link_{direction}_bytes_total", help, read)
+
+    def rows(report: Report) -> Iterator[Row]:
+        yield from of_links.rows(report)
+        for gpu in report.snapshot.gpus:
+            if gpu.reading and gpu.reading.xgmi_bytes_total:
+                yield (gpu.address, "xgmi", "all"), gpu.reading.xgmi_bytes_total.get(direction)
+
+    return of_links._replace(rows=rows)
 
 
 class InventoryCollector(FamilyCollector):
@@ -358,7 +371,7 @@ class ReliabilityCollector(FamilyCollector):
 
 
 class LinkCollector(FamilyCollector):
-    """XGMI and NVLink, port by port."""
+    """XGMI and NVLink, port by port. An AMD chip that counts only its total traffic gives that as the port `all`."""
 
     title = "Links"
     families = (
@@ -378,13 +391,13 @@ class LinkCollector(FamilyCollector):
             "What the link can carry in one direction.",
             lambda link: link.capacity_bytes_per_second,
         ),
-        per_link(
-            "link_receive_bytes_total",
+        _link_traffic(
+            "receive",
             "Bytes received (amdgpu xgmi_read_data_acc, with protocol overhead; NVML field 139, or 204 on Blackwell).",
             lambda link: link.receive_bytes_total,
         ),
-        per_link(
-            "link_transmit_bytes_total",
+        _link_traffic(
+            "transmit",
             "Bytes sent (amdgpu xgmi_write_data_acc, with protocol overhead; NVML field 138, or 202 on Blackwell).",
             lambda link: link.transmit_bytes_total,
         ),

@@ -1,15 +1,18 @@
 """Keeps false jumps out of counters. It runs in the server, so it survives a worker and a change of backend."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from exporter.base.records import Failure
-from exporter.core.gpu import Gpu, Link
+from exporter.core.gpu import Die, Gpu, Link
 
-R = TypeVar("R", Gpu, Link)
-COUNTER_FIELDS = {kind: [name for name in kind.__struct_fields__ if name.endswith("_total")] for kind in (Gpu, Link)}
+R = TypeVar("R", Gpu, Link, Die)
+COUNTER_FIELDS = {
+    kind: [name for name in kind.__struct_fields__ if name.endswith("_total")] for kind in (Gpu, Link, Die)
+}
 # AMD's firmware counts ticks in 32 bits, which at one a millisecond wrap after 50 days.
 WRAPPING_FIELDS = ("firmware_ticks_total", "throttle_ticks_total")
 WRAP = 1 << 32
@@ -18,6 +21,31 @@ LARGEST_STEP = 1 << 24
 LARGEST_STEP_BYTES = 1 << 44
 # Zero is also what a failing driver tends to give, so it takes longer to be believed.
 READINGS_TO_BELIEVE_ZERO = 4
+
+
+class ThrottleTimes:
+    """Adds up the seconds for which a card or a die was throttled, by reason, from the firmware's ticks.
+
+    A tick has no stated length, so only shares of ticks are used.
+    """
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._before: tuple[float, int, dict[str, int]] | None = None
+
+    def update(self, now: float, all_ticks: int, throttled_ticks: dict[str, int]) -> dict[str, float]:
+        """Adds the time since the previous reading, and returns each reason's share of that time."""
+        before, self._before = self._before, (now, all_ticks, throttled_ticks)
+        if before is None:
+            return {}
+        then, all_ticks_then, throttled_then = before
+        elapsed_ticks = all_ticks - all_ticks_then
+        shares = {}
+        for reason, ticks in throttled_ticks.items():
+            if elapsed_ticks > 0 and reason in throttled_then and ticks >= throttled_then[reason]:
+                shares[reason] = min((ticks - throttled_then[reason]) / elapsed_ticks, 1)
+                self.seconds[reason] = round(self.seconds.get(reason, 0) + shares[reason] * (now - then), 6)
+        return shares
 
 
 class CounterFilter:
@@ -32,8 +60,8 @@ class CounterFilter:
         self._wrapped: dict[Hashable, int] = {}
         self._doubted: dict[Hashable, tuple[float, int]] = {}  # the value, and how many readings in a row agree
         self._was_unreachable = self._withheld = False
-        self._ticks_before: tuple[float, int, dict[str, int]] | None = None
-        self._throttled_seconds: dict[str, float] = {}
+        self._card_times = ThrottleTimes()
+        self._die_times: defaultdict[int, ThrottleTimes] = defaultdict(ThrottleTimes)
 
     def record_failure(self, failure: Failure) -> None:
         """Lets counters fall in the next reading, unless the failure was only a timeout."""
@@ -45,6 +73,8 @@ class CounterFilter:
         self._withheld = False
         gpu = self._filtered(gpu, ())
         gpu = replace(gpu, links=tuple(self._filtered(link, (link.port,)) for link in gpu.links))
+        if gpu.dies:
+            gpu = replace(gpu, dies=tuple(self._filtered(die, (die.index,)) for die in gpu.dies))
         self._was_unreachable = False
         if self._withheld:
             doubt = Failure("garbage", "a counter fell or leapt, and is left out until later readings confirm it")
@@ -97,23 +127,19 @@ class CounterFilter:
         return readings >= (READINGS_TO_BELIEVE_ZERO if raw == 0 else 2)
 
     def _with_throttle_times(self, gpu: Gpu, now: float) -> Gpu:
-        """Gives AMD's residencies in NVIDIA's terms. A tick has no stated length, so only shares of ticks are used."""
+        """Returns the reading with the throttle times of an AMD card and of its dies."""
         if gpu.firmware_ticks_total is None:
             return gpu
-        before, self._ticks_before = self._ticks_before, (now, gpu.firmware_ticks_total, gpu.throttle_ticks_total)
-        if before is None:
-            return gpu
-        then, ticks_then, throttled_then = before
-        elapsed_ticks = gpu.firmware_ticks_total - ticks_then
-        shares = {}
-        for reason, ticks in gpu.throttle_ticks_total.items():
-            if elapsed_ticks > 0 and reason in throttled_then and ticks >= throttled_then[reason]:
-                shares[reason] = min((ticks - throttled_then[reason]) / elapsed_ticks, 1)
-        for reason, share in shares.items():
-            self._throttled_seconds[reason] = round(self._throttled_seconds.get(reason, 0) + share * (now - then), 6)
+        shares = self._card_times.update(now, gpu.firmware_ticks_total, gpu.throttle_ticks_total)
+        dies = []
+        for die in gpu.dies:
+            times = self._die_times[die.index]
+            times.update(now, gpu.firmware_ticks_total, die.throttle_ticks_total)
+            dies.append(replace(die, throttle_seconds_total=dict(times.seconds)))
         return replace(
             gpu,
             throttle_active={reason: share > 0 for reason, share in shares.items()},
             throttle_ratio=shares,
-            throttle_seconds_total=dict(self._throttled_seconds),
+            throttle_seconds_total=dict(self._card_times.seconds),
+            dies=tuple(dies),
         )

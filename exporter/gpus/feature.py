@@ -10,6 +10,7 @@ from exporter.gpus.collector import (
     ReliabilityCollector,
     ThermalCollector,
 )
+from exporter.gpus.die_collector import DieCollector
 
 FEATURE = Feature(
     checks=CHECKS,
@@ -17,6 +18,7 @@ FEATURE = Feature(
         InventoryCollector,
         LoadCollector,
         ThermalCollector,
+        DieCollector,
         ReliabilityCollector,
         LinkCollector,
         PcieCollector,

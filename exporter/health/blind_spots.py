@@ -34,7 +34,7 @@ OF_A_GPU = {
         "Turn ECC on if the card has it: nvidia-smi -e 1, or amdgpu's RAS. In a virtual machine, watch the host.",
     ),
     "link_state": BlindSpot(
-        lambda gpu: gpu.links and all(link.up is None for link in gpu.links),
+        lambda gpu: (gpu.links or any(gpu.xgmi_bytes_total.values())) and all(link.up is None for link in gpu.links),
         "A link going down",
         "On MI300 and later, upgrade amdgpu to ROCm 6.4's or later. In a virtual machine, watch the host.",
     ),

@@ -63,7 +63,7 @@ def _partition_shares(gpu: GpuStatus, reading: Gpu) -> dict[str, Share]:
     """
     partitions = gpu.partitions or ()
     sizes = _sizes(partitions, gpu.identity.model)
-    activity = {part.id: reading.partition_activity_ratio.get(part.id, {}).get("graphics") for part in partitions}
+    activity = {part.id: _activity(reading, part.id) for part in partitions}
     total_busy = 0.0
     if None not in activity.values():
         total_busy = sum(sizes[number] * (ratio or 0) for number, ratio in activity.items())
@@ -77,6 +77,13 @@ def _partition_shares(gpu: GpuStatus, reading: Gpu) -> dict[str, Share]:
         energy = (busy or 0) / total_busy if total_busy else size
         shares[str(number)] = Share(size, busy, energy)
     return shares
+
+
+def _activity(reading: Gpu, partition: int) -> float | None:
+    """Returns the measured utilisation of an AMD partition or a MIG instance, or None if there is none."""
+    if partition in reading.partition_utilization_ratio:
+        return reading.partition_utilization_ratio[partition]
+    return reading.partition_activity_ratio.get(partition, {}).get("graphics")
 
 
 def _sizes(partitions: tuple[Partition, ...], model: str) -> dict[int, float]:

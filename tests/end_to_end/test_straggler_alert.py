@@ -25,6 +25,45 @@ def scraped_twice(label, slow_gpus, others):
     return series
 
 
+def dies(megahertz, busy=(1,) * 8, *, partitioned=False):
+    """Returns the series of GPU A's dies."""
+    series = {'gpunode_gpu_partition_info{gpu="A", partition="0"}': 1} if partitioned else {}
+    for die, clock in enumerate(megahertz):
+        series[f'gpunode_gpu_die_clock_hertz{{gpu="A", die="{die}"}}'] = clock * 1e6
+    for die, ratio in enumerate(busy):
+        series[f'gpunode_gpu_die_utilization_ratio{{gpu="A", die="{die}"}}'] = ratio
+    return series
+
+
+ONE_SLOW_DIE = [2100] * 7 + [525]
+ALL_BUSY = busy_gpus("A") | SIBLINGS
+
+
+def test_a_slow_die_names_its_gpu_once(tmp_path):
+    nodes = [
+        ALL_BUSY | dies(ONE_SLOW_DIE),
+        busy_gpus("A") | dies(ONE_SLOW_DIE),
+        busy_gpus("A") | dies(ONE_SLOW_DIE, busy=()),
+        busy_gpus("A", busy=0.35) | dies(ONE_SLOW_DIE, [0.25] * 7 + [1]),
+        busy_gpus("A", busy=0.5) | dies([130] * 4 + ONE_SLOW_DIE[4:], [0] * 4 + [1] * 4, partitioned=True),
+        ALL_BUSY | dies([2100] + [525] * 7),
+    ]
+    expected = {'count(ALERTS{gpu="A", model="H100", alertstate="firing"})': 1, f"count({EVER_FIRED})": 1}
+    assert "SUCCESS" in promtool_test(tmp_path, [(series, expected) for series in nodes])
+
+
+def test_the_summary_names_the_slow_die_and_why_it_is_slow(tmp_path):
+    node = busy_gpus("A") | dies(ONE_SLOW_DIE)
+    hot = {'gpunode_gpu_die_throttle_seconds_total{gpu="A", die="7", reason="thermal"}': "0+60x60"}
+    labels = {"instance": "n1", "gpu": "A", "model": "H100"}
+    opening = "Die 7 of GPU A on n1 runs at 25% of its siblings' clock. Likely cause: "
+    cases = [
+        (node | hot, "GpuStraggler", labels, opening + "the die is throttled by thermal"),
+        (node, "GpuStraggler", labels, opening + "none reported; see whether its clocks are locked"),
+    ]
+    assert "SUCCESS" in promtool_annotation_test(tmp_path, "summary", cases, eval_time="16m")
+
+
 def test_look_alikes_are_never_named(tmp_path):
     look_alikes = {
         "an idle GPU": busy_gpus("A", megahertz=345, watts=70, busy=0) | SIBLINGS,
@@ -39,6 +78,12 @@ def test_look_alikes_are_never_named(tmp_path):
         "no clock": busy_gpus("A", megahertz=None) | SIBLINGS,
         "no utilisation, as with MIG": busy_gpus("A", megahertz=1200, busy=None) | SIBLINGS,
         "partitions": SLOW | SIBLINGS | {'gpunode_gpu_partition_info{gpu="A", partition="0"}': 1},
+        "an idle partition": ALL_BUSY | dies([130] + [2100] * 7, [0] + [1] * 7, partitioned=True),
+        "idle partitions at full clock": ALL_BUSY | dies([1500] + [2100] * 7, [1] + [0] * 7, partitioned=True),
+        "partitions with no utilisation": ALL_BUSY | dies(ONE_SLOW_DIE, (), partitioned=True),
+        "an idle card's dies": busy_gpus("A", busy=0) | SIBLINGS | dies(ONE_SLOW_DIE, [0] * 8),
+        "an idle card with no utilisation by die": busy_gpus("A", busy=0) | SIBLINGS | dies(ONE_SLOW_DIE, ()),
+        "an ordinary spread of dies": ALL_BUSY | dies([1750] + [1900] * 7),
         "it stops answering": busy_gpus("A", megahertz=minutes((1200, 0, 10))) | SIBLINGS,
         "the siblings are another node's": SLOW | busy_gpus("BCDEFGH", labels='instance="n2", '),
         "three GPUs from two replicas": scraped_twice("replica", "A", "BC"),

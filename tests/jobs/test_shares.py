@@ -94,6 +94,15 @@ def test_amd_partitions_are_equal_parts():
     assert node.totals("energy_joules") == pytest.approx({"1": 250, "2": 125})
 
 
+def test_an_amd_partitions_job_is_charged_by_that_partitions_utilisation():
+    partitions = tuple(Partition(number, "QPX/NPS1") for number in range(4))
+    measured = {"busy": 0.25, "partition_utilization_ratio": {0: 0.9, 1: 0, 2: 0, 3: 0.1}}
+    node = ten_seconds(TWO_JOBS, pids=((1, 0), (2, 3)), model=MI300X, partitions=partitions, **measured)
+    assert node.totals("gpu_seconds") == pytest.approx({"1": 2.5, "2": 2.5})
+    assert node.totals("busy_seconds") == pytest.approx({"1": 2.25, "2": 0.25})
+    assert node.totals("energy_joules") == pytest.approx({"1": 900, "2": 100})
+
+
 def test_the_dies_of_an_mi250_split_the_one_energy_counter_by_their_use():
     node, mi250 = Node(), {"model": "AMD Instinct MI250X", "architecture": "gfx90a"}
     for at, joules in ((0, 0), (10, 1000)):

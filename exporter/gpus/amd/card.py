@@ -12,6 +12,7 @@ from exporter.base.sysfs import ReadError, link_name, names_in, optional_text, r
 from exporter.config import Config
 from exporter.core.gpu import Gpu, GpuProcess, HostMemory, Memory, Partition
 from exporter.gpus.amd import identity, xgmi
+from exporter.gpus.amd.dies import partition_utilization, read_dies
 from exporter.gpus.amd.files import HWMON_LIMITS, PAGE_STATES, CardFiles
 from exporter.gpus.amd.gtt import read_gtt
 from exporter.gpus.amd.table import ApuTableError, Table
@@ -160,6 +161,7 @@ class Card:
         partitions = parts.one("partitions", self._read_partitions) or ()
         sums_memory = self._wants_partition_memory and bool(partitions)
         processes = self._read_processes() if self._wants_processes or sums_memory else ()
+        dies = read_dies(parts, table, partitions)
         return Gpu(
             self._identity,
             gaps=parts.gaps,
@@ -169,6 +171,8 @@ class Card:
             partitions=partitions,
             processes=processes if self._wants_processes else (),
             partition_memory_used_bytes=_memory_by_partition(partitions, processes) if sums_memory else {},
+            partition_utilization_ratio=partition_utilization(dies),
+            dies=dies,
             utilization_ratio=parts.each("utilization", list(ACTIVITIES), utilization),
             temperature_celsius=temperatures,
             temperature_limit_celsius=parts.each(
@@ -195,6 +199,7 @@ class Card:
             pcie_max_width_lanes=parts.one("pcie_max", lambda: units.lanes(read_int(f"{self._device}/max_link_width"))),
             pcie_errors_total=parts.each("pcie_errors", list(PCIE_ERRORS), pcie_errors),
             links=xgmi.read_links(parts, table, self._peers, order, virtual=self._virtual),
+            xgmi_bytes_total=xgmi.read_totals(parts, table),
         )
 
     def _memory(self) -> Memory:

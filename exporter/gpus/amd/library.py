@@ -10,8 +10,10 @@ from typing import Any
 
 from exporter.base.driver_calls import DriverCall
 from exporter.base.records import Reason, SourceError
+from exporter.gpus.amd.dies import DIE_FIELDS
 from exporter.gpus.amd.files import CardFiles
 from exporter.gpus.amd.table import Table
+from exporter.gpus.amd.xgmi import TRAFFIC_FIELDS
 
 STATUS_REASONS: dict[object, Reason] = {2: "unsupported", 10: "no_permission", 34: "no_driver", 43: "unknown_table"}
 SENSORS = {"core": "EDGE", "hotspot": "HOTSPOT", "memory": "VRAM"}
@@ -22,6 +24,9 @@ PAGE_STATES = {0: "retired", 1: "pending", 2: "failed"}
 NEWEST_FIELDS = {(1, 6): "accumulation_counter", (1, 7): "xgmi_link_status"}
 # The library rescales the first, which would look like movement when sysfs takes over. The second it makes a bool.
 FIELDS_FROM_THE_FILE = ("firmware_timestamp", "indep_throttle_status")
+# AMD SMI 27.1 misreads the dies of every partition but the first in table 1.8, and it pads one XGMI total to eight
+# ports. The library's values for these are used only in a table that the exporter cannot parse.
+FIELDS_BETTER_FROM_THE_FILE = (*DIE_FIELDS, *TRAFFIC_FIELDS)
 
 
 def call(amdsmi: ModuleType, name: str, *arguments: object) -> Any:
@@ -62,7 +67,8 @@ class CardLibrary(CardFiles):
         except SourceError as error:
             reason = "error" if error.failure.reason == "unsupported" else error.failure.reason
             raise SourceError(reason, error.failure.detail, "exporter") from None
-        return Table(table.version, table.values | {name: from_file.get(name, ()) for name in FIELDS_FROM_THE_FILE})
+        names = FIELDS_FROM_THE_FILE + FIELDS_BETTER_FROM_THE_FILE if from_file else FIELDS_FROM_THE_FILE
+        return Table(table.version, table.values | {name: from_file.get(name, ()) for name in names})
 
     def _library_table(self) -> Table:
         fields = self._call("amdsmi_get_gpu_metrics_info")

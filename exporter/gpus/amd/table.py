@@ -4,6 +4,7 @@ The layouts are those of `kgd_pp_interface.h` in Linux. Fields take the names th
 backends produce the same Table. A value of all ones means "not reported", and is left out.
 """
 
+import math
 import struct
 from dataclasses import dataclass
 from functools import cache
@@ -37,14 +38,29 @@ FIXED_LAYOUTS = {
     """,
     (1, 4): f"{_SENSORS} _:H*4 {_ENERGY} _:I {_LINKS} {_TRAFFIC} {_CLOCKS}",
     (1, 5): f"{_SENSORS} _:H*4 _:H*32 {_ENERGY} _:I {_LINKS} {_NAKS} {_TRAFFIC} {_CLOCKS}",
-    (1, 6): f"{_SENSORS} {_ENERGY} {_RESIDENCY} {_LINKS} {_NAKS} {_TRAFFIC} {_CLOCKS}",
-    (1, 7): f"{_WITH_STATUS} _:H {_CLOCKS}",
-    (1, 8): f"{_WITH_STATUS} _:H {_CLOCKS}",
+    (1, 6): f"{_SENSORS} {_ENERGY} {_RESIDENCY} {_LINKS} {_NAKS} {_TRAFFIC} {_CLOCKS} num_partition:H",
+    (1, 7): f"{_WITH_STATUS} _:H {_CLOCKS} num_partition:H",
+    (1, 8): f"{_WITH_STATUS} _:H {_CLOCKS} num_partition:H",
+}
+
+# Tables 1.6 to 1.8 go on with eight records, one for each partition, whose arrays have a slot for each of its dies.
+# Table 1.7 has one count of time below the clock limit, which takes the name that table 1.8 gives to the total.
+MOST_PARTITIONS = 8
+_DIE_RESIDENCY = """
+    gfx_below_host_limit_ppt_acc:Q*8 gfx_below_host_limit_thm_acc:Q*8 gfx_low_utilization_acc:Q*8
+    gfx_below_host_limit_total_acc:Q*8
+"""
+PARTITION_LAYOUTS = {
+    (1, 6): "gfx_busy_inst:I*8 _:H*32 _:H*4 _:Q*8",
+    (1, 7): "gfx_busy_inst:I*8 _:H*32 _:H*4 _:Q*8 gfx_below_host_limit_total_acc:Q*8",
+    (1, 8): f"gfx_busy_inst:I*8 _:H*40 _:H*4 _:Q*8 {_DIE_RESIDENCY}",
 }
 
 # Table 1.9 tags each field with its type and an id, and the ids count through the fields of table 1.8.
+# It has no records for partitions: each array has a slot for every die of the card.
 TAGGED_VERSION = (1, 9)
-TAGGED_NAMES = dict(enumerate(field.partition(":")[0] for field in f"{_WITH_STATUS} {_CLOCKS}".split()))
+_TAGGED_FIELDS = f"{_WITH_STATUS} {_CLOCKS} num_partition:H _:I {PARTITION_LAYOUTS[1, 8]}"
+TAGGED_NAMES = dict(enumerate(field.partition(":")[0] for field in _TAGGED_FIELDS.split()))
 TAGGED_TYPES = "BbHhIiQq"
 
 APU_FORMATS = (2, 3)
@@ -58,7 +74,10 @@ class ApuTableError(SourceError):
 
 @dataclass(frozen=True)
 class Table:
-    """One reading of `gpu_metrics`. Each field has a tuple of values, with None for "not reported"."""
+    """One reading of `gpu_metrics`. Each field has a tuple of values, with None for "not reported".
+
+    A field of the compute dies has a value for each die of the card, whatever the table's version and the partitions.
+    """
 
     version: tuple[int, int]
     values: Values
@@ -91,22 +110,50 @@ def parse_table(data: bytes) -> Table:
         raise SourceError("garbage", "gpu_metrics is cut short or damaged") from None
 
 
+def slots_in_use(values: tuple[int | None, ...]) -> int:
+    """Returns the length of an array without the slots at its end that are unreported or zero."""
+    length = len(values)
+    while length and not values[length - 1]:
+        length -= 1
+    return length
+
+
 def _fixed_values(data: bytes, version: tuple[int, int]) -> Values:
-    return {name: _unpack(data, offset, code, length) for name, offset, code, length in _offsets(version)}
+    fields, end = _offsets(FIXED_LAYOUTS[version], HEADER.size)
+    values = {name: _unpack(data, offset, code, length) for name, offset, code, length in fields}
+    # The first drivers with table 1.6 end it before the records, and have padding in place of their count.
+    if version in PARTITION_LAYOUTS and (partition_count := values["num_partition"][0]):
+        die_count = slots_in_use(values["current_gfxclks"])
+        records = data[end + -end % 8 :]
+        values |= _die_values(records, PARTITION_LAYOUTS[version], min(partition_count, MOST_PARTITIONS), die_count)
+    return values
+
+
+def _die_values(records: bytes, layout: str, partition_count: int, die_count: int) -> Values:
+    """Returns the arrays of the partitions' records, joined so that each has one slot for every die of the card."""
+    fields, record_size = _offsets(layout, 0)
+    dies_in_partition = math.ceil(die_count / partition_count)
+    values: Values = {}
+    for name, offset, code, _ in fields:
+        values[name] = ()
+        for partition in range(partition_count):
+            values[name] += _unpack(records, partition * record_size + offset, code, dies_in_partition)
+    return values
 
 
 @cache
-def _offsets(version: tuple[int, int]) -> list[tuple[str, int, str, int]]:
+def _offsets(layout: str, start: int) -> tuple[list[tuple[str, int, str, int]], int]:
+    """Returns the name, offset, type and length of each named field, and the offset at which the layout ends."""
     fields = []
-    offset = HEADER.size
-    for field in FIXED_LAYOUTS[version].split():
+    offset = start
+    for field in layout.split():
         name, code, length = (*field.replace("*", ":").split(":"), "1")[:3]
         size = struct.calcsize(code)
         offset += -offset % size
         if name != "_":
             fields.append((name, offset, code, int(length)))
         offset += size * int(length)
-    return fields
+    return fields, offset
 
 
 def _tagged_values(data: bytes) -> Values:

@@ -2,6 +2,7 @@
 
 A slot is a port, never a destination GPU. Drivers before mid-2025 fill the slots in the firmware's order, later ones
 in port order, and nothing in the table says which. Where the order is in doubt, `port` is the slot and has no peer.
+A chip with SMU 15.0.8 counts the traffic of all its ports together, and so has one value in place of eight slots.
 """
 
 import re
@@ -33,9 +34,23 @@ def slot_order(configured: str, table: Table, module_version: str) -> str | None
     return None
 
 
+def read_totals(parts: Parts, table: Table) -> dict[str, int]:
+    """Returns the bytes received and sent by a chip that counts all its ports together, or nothing for other chips."""
+    if not _has_totals(table):
+        return {}
+    fields = dict(zip(("receive", "transmit"), TRAFFIC_FIELDS, strict=True))
+    return parts.each("link_traffic", fields, lambda field: units.count(table.number(field)) * 1024)
+
+
+def _has_totals(table: Table) -> bool:
+    return len(table.values.get(TRAFFIC_FIELDS[0], ())) == 1
+
+
 def read_links(
     parts: Parts, table: Table, peers: dict[int, str], order: str | None, *, virtual: bool
 ) -> tuple[Link, ...]:
+    if _has_totals(table):
+        table = Table(table.version, table.values | dict.fromkeys(TRAFFIC_FIELDS, ()))  # They are not port 0's.
     if all(table.get(field, slot) is None for field in (*TRAFFIC_FIELDS, "xgmi_link_status") for slot in range(8)):
         # MI200 has links and no counters, so no slots. Where a table with slots has merely failed to be read, `port`
         # must not change its meaning for one scrape.

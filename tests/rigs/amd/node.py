@@ -60,9 +60,12 @@ def properties(**values):
 
 
 class AmdNode(Node):
-    def __init__(self, folder, version="1.9", *, library=False, firmware_order=False, partitions=1, port_map=True):
+    def __init__(
+        self, folder, version="1.9", *, library=False, firmware_order=False, partitions=1, dies=8, port_map=True
+    ):
         super().__init__(folder)
         self.version, self.firmware_order, self.partitions = version, firmware_order, partitions
+        self.dies = dies  # MI300A has 6, and MI308X has 4
         self.addresses = [address_of(number) for number in range(8)]
         self.tick = 1
         self.overrides = {address: {} for address in self.addresses}
@@ -122,6 +125,13 @@ class AmdNode(Node):
         values |= {"energy": self.tick * 500 << 16, "ticks": self.tick * 1000, "ppt": self.tick * 250}
         values |= {"pcie_width": 16, "pcie_speed": 320, "xgmi_width": 16, "xgmi_speed": 32}
         values |= {"replay": number, "rollover": 11, "recovery": 12, "nak_sent": 13, "nak_received": 14}
+        values |= {"dies": self.dies, "die_busy": self.overrides[address].get("gfx", values["gfx"])}
+        values |= {
+            "die_ppt": self.tick * 200,
+            "die_thm": 0,
+            "die_low_use": self.tick * 100,
+            "die_total": self.tick * 300,
+        }
         return values | {"read": read, "write": write, "status": status} | self.overrides[address]
 
     def write(self):
@@ -298,7 +308,7 @@ class AmdNode(Node):
         put_all(device, mem_info_vram_total=VRAM_BYTES, mem_info_vram_used=(number + 1) << 30)
         put_all(device, mem_info_gtt_total=GTT_BYTES, mem_info_gtt_used=(number + 21) << 20)
         put_all(device, max_link_width=16, max_link_speed="32.0 GT/s PCIe", xgmi_physical_id=HIVE_NODES[number] - 1)
-        mode = {1: "SPX", 2: "DPX", 8: "CPX"}[self.partitions]
+        mode = {1: "SPX", 2: "DPX", 3: "TPX", 4: "QPX", self.dies: "CPX"}[self.partitions]
         put_all(device, current_compute_partition=mode, current_memory_partition="NPS1")
         put(device / "power/runtime_status", "active")
 
@@ -355,7 +365,12 @@ class AmdNode(Node):
         node = self._kfd / f"topology/nodes/{own}"
         # The library follows links only to learn the topology, and one to the CPU and to each card is enough.
         others = [0, *(1 + card * parts for card in range(8) if card != number)]
-        shape = {"simd_count": 1216 // parts, "array_count": 32 // parts, "num_xcc": 8 // parts, "simd_per_cu": 4}
+        shape = {
+            "simd_count": 1216 // parts,
+            "array_count": 32 // parts,
+            "num_xcc": self.dies // parts,
+            "simd_per_cu": 4,
+        }
         shape |= {"simd_arrays_per_engine": 1, "cu_per_simd_array": 10, "cpu_cores_count": 0, "caches_count": 0}
         shape |= {"mem_banks_count": 1, "io_links_count": len(others), "gfx_target_version": 90402}
         where = {"location_id": BUSES[number] << 8 | part, "domain": 0, "drm_render_minor": minor, "hive_id": HIVE_ID}

@@ -1,0 +1,43 @@
+"""The metrics of AMD's compute dies, and of the partitions that they make up."""
+
+from exporter.core.family import FamilyCollector, Labels, per_each, per_gpu
+from exporter.core.gpu import Die
+from exporter.core.report import Report
+
+
+def _dies(report: Report) -> list[tuple[Labels, Die]]:
+    dies: list[tuple[Labels, Die]] = []
+    for gpu in report.snapshot.gpus:
+        if gpu.reading:
+            dies += [((gpu.address, str(die.index)), die) for die in gpu.reading.dies]
+    return dies
+
+
+per_die = per_each(_dies, "gpu", "die")
+
+
+class DieCollector(FamilyCollector):
+    """The compute dies (XCDs) of an AMD MI300 or later, numbered from 0 across the card."""
+
+    title = "AMD dies"
+    families = (
+        per_die(
+            "gpu_die_utilization_ratio",
+            "How busy a die is at the moment of the reading (amdgpu gfx_busy_inst).",
+            lambda die: die.utilization_ratio,
+        ),
+        per_die("gpu_die_clock_hertz", "A die's present clock (amdgpu current_gfxclk).", lambda die: die.clock_hertz),
+        per_die(
+            "gpu_die_throttle_seconds_total",
+            "Time for which a die has run below its clock limit: power_cap, thermal, low_utilization, or any, which "
+            "overlaps the others. The exporter adds it up from the firmware's ticks, from its second reading on.",
+            lambda die: die.throttle_seconds_total,
+            by=("reason",),
+        ),
+        per_gpu(
+            "gpu_partition_utilization_ratio",
+            "The mean utilisation of an AMD partition's dies.",
+            lambda gpu: {str(partition): ratio for partition, ratio in gpu.partition_utilization_ratio.items()},
+            by=("partition",),
+        ),
+    )

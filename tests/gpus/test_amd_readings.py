@@ -268,6 +268,7 @@ def test_placeholders_and_junk_give_no_series(mi300x, backend):
         "temperature",
         "power",
         "utilization",
+        "dies",
     }
 
 

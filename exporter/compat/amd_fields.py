@@ -113,14 +113,6 @@ def _residency(name: str, reason: str) -> tuple[Field, Field]:
     )
 
 
-def _die_residency(name: str, reason: str) -> DieField:
-    return DieField(
-        f"gpu_violation_{name}_accumulated",
-        f"The firmware's ticks for which a die ran below its clock limit (reason: {reason}).",
-        lambda die: die.throttle_ticks_total.get(reason),
-    )
-
-
 def _ecc_total(name: str, severity: str) -> Field:
     help = f"{severity.capitalize()} ECC errors of all blocks."
     return Field(f"gpu_ecc_{name}_total", help, lambda gpu: ecc_sum(gpu, "ecc", gpu.ecc_errors_total, severity))
@@ -202,6 +194,30 @@ def _card_fields() -> Iterator[Field]:
             yield _ecc_of_block(name, severity, block)
 
 
+def _die_residency(name: str, reason: str) -> tuple[DieField, DieField]:
+    return (
+        DieField(
+            f"gpu_violation_{name}_accumulated",
+            f"The firmware's ticks for which a die ran below its clock limit (reason: {reason}).",
+            lambda die: die.throttle_ticks_total.get(reason),
+        ),
+        DieField(
+            f"gpu_violation_{name}_percentage",
+            f"A die's time below its clock limit since the previous reading, in percent (reason: {reason}).",
+            lambda die: die.throttle_ratio.get(reason),
+            PERCENT,
+        ),
+    )
+
+
+def _die_fields() -> Iterator[DieField]:
+    yield DieField(
+        "gpu_gfx_busy_instantaneous", "A die's utilisation, in percent.", lambda die: die.utilization_ratio, PERCENT
+    )
+    for name, reason in DIE_RESIDENCIES.items():
+        yield from _die_residency(name, reason)
+
+
 CARD_FIELDS = tuple(_card_fields())
 LIST_FIELDS = (
     ListField(
@@ -210,9 +226,4 @@ LIST_FIELDS = (
     _xgmi_traffic("rx", "receive"),
     _xgmi_traffic("tx", "transmit"),
 )
-DIE_FIELDS = (
-    DieField(
-        "gpu_gfx_busy_instantaneous", "A die's utilisation, in percent.", lambda die: die.utilization_ratio, PERCENT
-    ),
-    *(_die_residency(name, reason) for name, reason in DIE_RESIDENCIES.items()),
-)
+DIE_FIELDS = tuple(_die_fields())

@@ -90,6 +90,7 @@ class Die(Record, frozen=True):
     # with amdgpu's names: power_cap (ppt), thermal (thm), low_utilization, and any (total), which overlaps the others.
     throttle_ticks_total: dict[str, int] = {}
     throttle_seconds_total: dict[str, float] = {}  # which `CounterFilter` works out from the ticks
+    throttle_ratio: dict[str, float] = {}  # of the ticks since the previous reading
 
 
 class GpuProcess(Record, frozen=True):

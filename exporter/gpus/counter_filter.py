@@ -134,8 +134,8 @@ class CounterFilter:
         dies = []
         for die in gpu.dies:
             times = self._die_times[die.index]
-            times.update(now, gpu.firmware_ticks_total, die.throttle_ticks_total)
-            dies.append(replace(die, throttle_seconds_total=dict(times.seconds)))
+            die_shares = times.update(now, gpu.firmware_ticks_total, die.throttle_ticks_total)
+            dies.append(replace(die, throttle_ratio=die_shares, throttle_seconds_total=dict(times.seconds)))
         return replace(
             gpu,
             throttle_active={reason: share > 0 for reason, share in shares.items()},

@@ -108,6 +108,44 @@ def test_each_value_of_an_mi300x_is_in_amds_unit(mi300x_sysfs):
     assert series(page, "gpu_nodes_total", "hostname") == {"node1": 8}
 
 
+@pytest.mark.parametrize(("version", "partitions"), [("1.9", 1), ("1.8", 2), ("1.9", 8)])
+def test_each_die_belongs_to_its_partition_and_every_clock_to_the_first(make_node, version, partitions):
+    node = make_node(AmdNode, version, partitions=partitions)
+    gpu, percents, megahertz = node.addresses[0], [57, 1, 2, 3, 4, 5, 6, 100], [*[2100] * 6, 500, 2000]
+    names = {
+        "die_ppt": "gfx_clock_below_host_limit_power",
+        "die_thm": "gfx_clock_below_host_limit_thermal",
+        "die_low_use": "low_utilization",
+        "die_total": "gfx_clock_below_host_limit_total",
+    }
+    node.set(gpu, die_busy=percents, gfxclk=megahertz, **dict.fromkeys(names, 5))
+    reader = Reader(node)
+    reader.page()
+    growth = {field: [100 * number + 10 * die for die in range(8)] for number, field in enumerate(names)}
+    node.set(gpu, ticks=2000, **{field: [5 + ticks for ticks in growth[field]] for field in names})
+    page = reader.page()
+    places = [tuple(map(str, divmod(die, 8 // partitions))) for die in range(8)]
+
+    def by_die(name):
+        found = series(page, name, "gpu_id", "xcc_index", serial_number="FAKE00000000")
+        assert len(found) == 8
+        return [found[place] for place in places]
+
+    assert by_die("gpu_gfx_busy_instantaneous") == percents
+    for field, name in names.items():
+        assert by_die(f"gpu_violation_{name}_accumulated") == [5 + ticks for ticks in growth[field]]
+        assert by_die(f"gpu_violation_{name}_percentage") == [ticks / 10 for ticks in growth[field]]
+    clocks = {("system", str(die)): megahertz[die] for die in range(8)} | {("memory", "8"): 1300}
+    assert series(page, "gpu_clock", "clock_type", "clock_index", gpu_id=0) == clocks
+
+
+def test_a_chip_with_one_xgmi_total_has_it_as_link_0(mi300x_sysfs):
+    mi300x_sysfs.set(mi300x_sysfs.addresses[0], smu_15=True, read=5, write=7, status=None)
+    page = Reader(mi300x_sysfs).page()
+    assert series(page, "gpu_xgmi_link_rx", "link_index", gpu_id=0) == {"0": 5}
+    assert series(page, "gpu_xgmi_link_tx", "link_index", gpu_id=0) == {"0": 7}
+
+
 def test_an_mi250_has_the_average_power_and_an_edge_sensor_and_no_zero_for_what_it_lacks(make_node):
     node = make_node(AmdNode, "1.3")
     gpu = node.addresses[0]

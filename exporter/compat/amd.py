@@ -7,11 +7,11 @@ from exporter.base.actions import takes_out_of_service
 from exporter.compat.amd_devices import LABELS, Device, devices_in, driven_addresses
 from exporter.compat.amd_fields import CARD_FIELDS, DIE_FIELDS, LIST_FIELDS, DieField, ListField
 from exporter.compat.field import Field
-from exporter.compat.units import MEBIBYTES, converted
+from exporter.compat.units import MEBIBYTES, converted, free_bytes
 from exporter.core.family import Family, Labels, Row
 from exporter.core.gpu import Die, Gpu
 from exporter.core.report import Report
-from exporter.health.verdict import action_for
+from exporter.health.verdict import action_for, unordered_findings
 
 
 @lru_cache(maxsize=4)
@@ -19,10 +19,10 @@ def families(prefix: str) -> tuple[Family, ...]:
     """Returns every family, with `prefix` at the start of its name. Each is a gauge, even if it ends in `_total`."""
     declared = (
         Family("gpu_nodes_total", "The number of AMD GPUs, counting each partition.", ("hostname",), _device_count),
-        Family("gpu_health", "1 if the GPU is healthy, and 0 if a finding takes it out of service.", LABELS, _health),
+        Family("gpu_health", "1 if the GPU is healthy, and 0 if it or its node must be drained.", LABELS, _health),
         _vram_family("gpu_total_vram", "VRAM in all, in MiB.", lambda total, _: total),
         _vram_family("gpu_used_vram", "VRAM in use, in MiB.", lambda _, used: used),
-        _vram_family("gpu_free_vram", "VRAM that is free, in MiB.", _free_bytes),
+        _vram_family("gpu_free_vram", "VRAM that is free, in MiB.", free_bytes),
         *map(_die_family, DIE_FIELDS),
         *map(_list_family, LIST_FIELDS),
         *map(_card_family, CARD_FIELDS),
@@ -40,11 +40,12 @@ def _device_count(report: Report) -> Iterator[Row]:
 
 
 def _health(report: Report) -> Iterator[Row]:
-    action = None
+    """A fault of the whole node makes every device unhealthy, as in AMD's exporter, so that alerts on 0 see it."""
+    node_is_faulty = any(finding.drains and not finding.gpu for finding in unordered_findings(report.snapshot))
     for device in report.derive(devices_in):
-        if device.is_first:
-            action = action_for(device.gpu, report.snapshot)
-        if action is not None:
+        if node_is_faulty:
+            yield device.labels, False
+        elif action := action_for(device.gpu, report.snapshot):
             yield device.labels, not takes_out_of_service(action)
 
 
@@ -105,12 +106,6 @@ def _vram_bytes(device: Device) -> tuple[int | None, int | None]:
     if gpu and gpu.memory:
         return gpu.memory.total_bytes, gpu.memory.used_bytes
     return None, None
-
-
-def _free_bytes(total: int | None, used: int | None) -> int | None:
-    if total is None or used is None:
-        return None
-    return max(total - used, 0)
 
 
 def _vram_family(name: str, help: str, read: Callable[[int | None, int | None], int | None]) -> Family:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from exporter.compat.ecc import ecc_sum
 from exporter.compat.field import Field
-from exporter.compat.units import KIBIBYTES, MEBIBYTES, MEGAHERTZ, MICROJOULES, PERCENT
+from exporter.compat.units import KIBIBYTES, MEBIBYTES, MEGAHERTZ, MICROJOULES, PERCENT, free_bytes
 from exporter.core.family import Labels
 from exporter.core.gpu import Die, Gpu
 
@@ -86,9 +86,7 @@ def _used_gtt(gpu: Gpu) -> int | None:
 
 
 def _free_gtt(gpu: Gpu) -> int | None:
-    if gpu.host_memory is None or gpu.host_memory.used_bytes is None:
-        return None
-    return max(gpu.host_memory.total_bytes - gpu.host_memory.used_bytes, 0)
+    return free_bytes(_total_gtt(gpu), _used_gtt(gpu))
 
 
 def _pcie_errors(name: str, error: str) -> Field:

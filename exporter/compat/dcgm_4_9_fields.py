@@ -41,7 +41,6 @@ def _throttle_time(name: str, older_name: str, reason: str) -> Entry:
         f"DEV_GPU_{name}_THROTTLE_SECONDS_TOTAL",
         f"DEV_{older_name}_VIOLATION",
         f"Time with the clocks held down for {reason}, in seconds.",
-        read=lambda gpu: dcgm_fields.throttle_seconds(gpu, reason),
     )
 
 

@@ -2,7 +2,7 @@
 
 from exporter.compat.ecc import ecc_sum
 from exporter.compat.field import Field, Read, ReadPartition
-from exporter.compat.units import MEBIBYTES, MEGAHERTZ, MILLIJOULES, NVLINK_MEGABYTES, PERCENT
+from exporter.compat.units import MEBIBYTES, MEGAHERTZ, MILLIJOULES, NANOSECONDS, NVLINK_MEGABYTES, PERCENT, free_bytes
 from exporter.core.gpu import Gpu, Partition
 
 
@@ -33,16 +33,13 @@ def _power_setting(suffix: str, setting: str) -> Field:
     return Field(f"DEV_POWER_MGMT_LIMIT{suffix}", help, lambda gpu: gpu.power_setting_watts.get(setting))
 
 
-def throttle_seconds(gpu: Gpu, reason: str) -> float | None:
-    return gpu.policy_seconds_total.get(reason, gpu.throttle_seconds_total.get(reason))
-
-
 def _violation(name: str, reason: str) -> Field:
-    def nanoseconds(gpu: Gpu) -> int | None:
-        seconds = throttle_seconds(gpu, reason)
-        return None if seconds is None else round(seconds * 1e9)
-
-    return _counter(f"DEV_{name}_VIOLATION", f"Time with the clocks held down for {reason}, in ns.", nanoseconds)
+    return _counter(
+        f"DEV_{name}_VIOLATION",
+        f"Time with the clocks held down for {reason}, in ns.",
+        lambda gpu: gpu.policy_seconds_total.get(reason, gpu.throttle_seconds_total.get(reason)),
+        NANOSECONDS,
+    )
 
 
 def _busy(name: str, engine: str) -> Field:
@@ -75,8 +72,7 @@ def _memory(name: str, part: str, of_partition: ReadPartition | None = None) -> 
 
 
 def _free_in_instance(_: Gpu, instance: Partition) -> int | None:
-    total, used = instance.memory_total_bytes, instance.memory_used_bytes
-    return None if total is None or used is None else total - used
+    return free_bytes(instance.memory_total_bytes, instance.memory_used_bytes)
 
 
 def _ecc(bits: str, severity: str) -> tuple[Field, Field]:

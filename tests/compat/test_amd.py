@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, generate_latest
 
 from exporter import GpuNodeCollector
@@ -19,6 +20,8 @@ from exporter.core.report import Report
 from exporter.core.snapshot import BusDevice, GpuStatus, Snapshot
 from exporter.gpus.amd.source import SysfsSource
 from exporter.gpus.inventory import KnownGpu
+from exporter.health.state import Finding, Health
+from exporter.health.state_file import EMPTY
 from exporter.owners.readings import Allocation, Allocations, AllocationsBySource, Owner, ProcessOwners
 from exporter.owners.source.prolog import PrologSource
 from tests.rigs.amd.node import GTT_BYTES, VRAM_BYTES, AmdNode
@@ -37,10 +40,11 @@ class Reader:
     def __init__(self, node, **config):
         node.configure(compat=ON, **config)
         self.config = load_config(node.config_file)
+        self._renderer = Renderer([AmdCollector])
         self._source = SysfsSource(self.config)
         self._known = {address: KnownGpu("amd") for address in node.addresses}
 
-    def page(self, *records, unreadable=(), ignored=(), off_the_bus=()):
+    def page(self, *records, unreadable=(), ignored=(), off_the_bus=(), paused_until_seconds=None):
         gpus, now = [], Moment(0, 0)
         for address, known in self._known.items():
             if address in unreadable:
@@ -49,7 +53,8 @@ class Reader:
                 gpus.append(known.record(address, "sysfs", self._source.read(address), 0))
         bus = {address: BusDevice("amd", "amdgpu") for address in self._known if address not in off_the_bus}
         snapshot = Snapshot(now, tuple(gpus), bus, records=records, hostname="node1")
-        return Page(Renderer([AmdCollector]).render(Report(snapshot, self.config, (), now)).decode())
+        snapshot = replace(snapshot, paused_until_seconds=paused_until_seconds)
+        return Page(self._renderer.render(Report(snapshot, self.config, (), now)).decode())
 
 
 def series(page, name, *by, **labels):
@@ -197,6 +202,22 @@ def test_the_command_gives_amds_labels_and_health_with_either_backend(mi300x):
     assert "# TYPE amd_gpu_nodes_total gauge" in page.text
 
 
+def test_a_fault_of_the_whole_node_makes_every_gpu_unhealthy_while_it_drains_the_node(make_node):
+    node = make_node(AmdNode, partitions=2)
+    reader = Reader(node)
+    reader.page()
+
+    def health(finding, **state):
+        page = reader.page(Health(replace(EMPTY, findings=(finding,))), unreadable=node.addresses[:1], **state)
+        return list(series(page, "gpu_health").values())
+
+    fault = Finding("fatal_error_on_node", "", "", "reboot", "", 0, 0)
+    assert health(fault) == [0] * 16
+    assert health(replace(fault, action="watch")) == [1] * 14
+    assert health(replace(fault, acknowledged=True)) == [1] * 14
+    assert 0 not in health(fault, paused_until_seconds=60)
+
+
 def test_a_guest_is_told_from_bare_metal(mi300x_sysfs):
     node = mi300x_sysfs
     put(node.sysfs / "devices/system/cpu/modalias", "cpu:type:x86,ven0002fam0019mod0011:feature:,0000,009F,00C0")
@@ -279,14 +300,22 @@ def test_a_disabled_family_must_have_the_configured_prefix(bare):
         load_config(bare.config_file)
 
 
-def test_a_reload_turns_the_names_on_and_changes_their_prefix(mi300x_sysfs):
-    daemon = mi300x_sysfs.serve()
-    assert "gpu_used_vram" not in daemon.scrape().text
-    for prefix in ("", "amd_"):
-        mi300x_sysfs.configure(compat=ON | {"amd_prefix": prefix})
-        daemon.reload()
-        names = {sample.name for sample in daemon.scrape().samples if sample.name.endswith("gpu_used_vram")}
-        assert names == {f"{prefix}gpu_used_vram"}
+def test_a_reload_starts_the_reading_that_only_these_names_need(make_node):
+    node = make_node(AmdNode, partitions=2)
+    put(node.sysfs / "class/kfd/kfd/proc/50/vram_10004", 100 * MIB)
+    node.settings = {"nvidia": {"enabled": False}, "owners": {"processes": False}}
+    daemon = node.serve()
+    node.configure(compat=ON)
+    daemon.reload()
+    assert series(daemon.scrape(), "gpu_used_vram")["3"] == 100
+
+
+def test_one_renderer_follows_a_change_of_prefix(mi300x_sysfs):
+    reader = Reader(mi300x_sysfs)
+    assert "\ngpu_used_vram{" in reader.page().text
+    reader.config = replace(reader.config, compat=Compat(amd=True, amd_prefix="amd_"))
+    names = {sample.name for sample in reader.page().samples if sample.name.endswith("gpu_used_vram")}
+    assert names == {"amd_gpu_used_vram"}
 
 
 def test_the_public_collector_keeps_a_gauge_whose_name_ends_in_total(mi300x_sysfs):

@@ -163,7 +163,11 @@ def _graphs():
     yield graph(
         "Load", f"Time with a kernel running, or a MIG instance's SM activity. {ABOUT_SHARING}", "percentunit", load
     )
-    yield graph("Memory", f"In use. {ABOUT_SHARING}", "bytes", {gpu: _while_held("gpunode_gpu_memory_used_bytes")})
+    memory = {
+        gpu: _while_held("gpunode_gpu_memory_used_bytes"),
+        gpu + " host memory": _while_held("(gpunode_gpu_host_memory_used_bytes and gpunode_gpu_host_memory_primary)"),
+    }
+    yield graph("Memory", f"In use. {ABOUT_SHARING}", "bytes", memory)
     yield graph("Power", f"Drawn. {ABOUT_SHARING}", "watt", {gpu: _while_held("gpunode_gpu_power_watts")})
     clocks = {gpu: _while_held('gpunode_gpu_clock_hertz{clock="graphics"}')}
     yield graph("Clock", "The graphics clock. The slowest GPU sets the pace of a job that spans them.", "hertz", clocks)

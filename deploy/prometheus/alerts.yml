@@ -764,11 +764,13 @@ groups:
 
       # What does not alert for its node: the shared findings, new ones while the other nodes have 2 minutes to show
       # theirs, and shared ones that have ended, which the exporter names as a first fault while the incident goes on.
+      # A domain of fewer than 3 nodes cannot have an outage, so its findings do not wait.
       - record: finding:gpunode_left_to_nvlink_domain:group
         expr: >-
           group by (job, instance, gpu, finding) (
             finding:gpunode_nvlink_fault_start_seconds:shared
             or finding:gpunode_nvlink_fault_start_seconds:open
+              and on (job, nvlink_domain) count by (job, nvlink_domain) (instance:gpunode_nvlink_domain_timestamp_seconds:max) >= 3
               unless on (job, instance, gpu, finding) finding:gpunode_start_seconds:open offset 2m
             or last_over_time(finding:gpunode_nvlink_fault_start_seconds:together[1d])
               unless on (job, instance, gpu, finding) finding:gpunode_start_seconds:open{first_fault=""}

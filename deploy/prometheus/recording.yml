@@ -4,10 +4,16 @@ groups:
     rules:
       - record: instance:gpunode_gpu_utilization_ratio:avg
         expr: avg by (job, instance) (gpunode_gpu_utilization_ratio{engine="compute"})
+      # A node whose GPUs all work in the host's memory counts that. They share one total.
       - record: instance:gpunode_gpu_memory_used_bytes:sum
-        expr: sum by (job, instance) (gpunode_gpu_memory_used_bytes)
+        expr: >-
+          sum by (job, instance) (gpunode_gpu_memory_used_bytes unless gpunode_gpu_host_memory_primary)
+          or sum by (job, instance) (gpunode_gpu_host_memory_used_bytes and gpunode_gpu_host_memory_primary)
       - record: instance:gpunode_gpu_memory_total_bytes:sum
-        expr: sum by (job, instance) (gpunode_gpu_memory_total_bytes)
+        expr: >-
+          sum by (job, instance) (gpunode_gpu_memory_total_bytes unless gpunode_gpu_host_memory_primary)
+          or max by (job, instance) (
+            gpunode_gpu_host_memory_total_bytes and gpunode_gpu_host_memory_primary and gpunode_gpu_host_memory_used_bytes)
       - record: instance:gpunode_gpu_power_watts:sum
         expr: sum by (job, instance) (gpunode_gpu_power_watts)
       - record: instance:gpunode_gpu_temperature_celsius:max
@@ -59,12 +65,14 @@ groups:
       - record: owner_partition:gpunode_gpu_owner_info:max
         expr: max without (pod_uid, container) (owner_partition:gpunode_distinct_owner:group)
       # What is shared counts for each of its owners in equal parts.
-      - record: owner_gpu:gpunode_claimed_share:ratio
+      - record: owner_partition:gpunode_claimed_share:ratio
         expr: >-
-          sum without (partition, pod_uid, container) (owner_partition:gpunode_distinct_owner:group
+          sum without (pod_uid, container) (owner_partition:gpunode_distinct_owner:group
           / on (job, instance, gpu, partition) group_left ()
             count by (job, instance, gpu, partition) (owner_partition:gpunode_distinct_owner:group)
           * on (job, instance, gpu, partition) group_left () partition:gpunode_gpu_share:ratio)
+      - record: owner_gpu:gpunode_claimed_share:ratio
+        expr: sum without (partition) (owner_partition:gpunode_claimed_share:ratio)
       # An owner whose partition is not known claims the whole card, so the claims are scaled down to one card.
       - record: owner_gpu:gpunode_gpu_share:ratio
         expr: >-
@@ -72,7 +80,14 @@ groups:
           clamp_min(sum by (job, instance, gpu) (owner_gpu:gpunode_claimed_share:ratio), 1)
       - record: owner:gpunode_gpus:sum
         expr: sum by (source, user, namespace) (owner_gpu:gpunode_gpu_share:ratio)
-      # Each owner's use of a GPU, by the driver's samples of its processes.
+      # Each owner's use of an AMD card, by the utilisation of its partitions, if that is known for all the card's owners.
+      - record: owner_gpu:gpunode_partition_use:ratio
+        expr: >-
+          sum without (partition) (owner_partition:gpunode_claimed_share:ratio
+            * on (job, instance, gpu, partition) group_left () gpunode_gpu_partition_utilization_ratio)
+          unless on (job, instance, gpu) (owner_partition:gpunode_claimed_share:ratio
+            unless on (job, instance, gpu, partition) gpunode_gpu_partition_utilization_ratio)
+      # Each owner's use of a GPU, by the driver's samples of its processes, or by partitions that it has to itself.
       - record: owner_gpu:gpunode_measured_use:ratio
         expr: >-
           sum by (job, instance, gpu, source, user, slurm_job, namespace, pod, unit) (
@@ -81,16 +96,21 @@ groups:
               and on (job, instance, gpu) gpunode_gpu_owner_info{source="kubelet"})
             or on (job, instance, gpu, slurm_job)
               topk by (job, instance, gpu, slurm_job) (1, gpunode_gpu_owner_utilization_ratio{source="prolog"}))
-      # The kubelet's pods divide what was measured for all pods. With no samples, the owners divide the GPU's utilisation.
+          or (owner_gpu:gpunode_partition_use:ratio unless ignoring (partition) (owner_partition:gpunode_claimed_share:ratio
+            and on (job, instance, gpu, partition)
+            count by (job, instance, gpu, partition) (owner_partition:gpunode_claimed_share:ratio) > 1))
+      # The kubelet's pods divide what was measured for all pods. With no samples, the owners divide the utilisation
+      # of their partition, or else of the GPU.
       - record: owner_gpu:gpunode_unmeasured_use:ratio
         expr: >-
           owner_gpu:gpunode_gpu_share:ratio{source="kubelet"}
           / on (job, instance, gpu) group_left () sum by (job, instance, gpu) (owner_gpu:gpunode_gpu_share:ratio{source="kubelet"})
           * on (job, instance, gpu) group_left () sum by (job, instance, gpu) (
             gpunode_gpu_owner_utilization_ratio{slurm_job="", pod_uid!=""} or 0 * gpunode_gpu_owner_utilization_ratio)
+          or (owner_gpu:gpunode_partition_use:ratio unless owner_gpu:gpunode_measured_use:ratio)
           or (owner_gpu:gpunode_gpu_share:ratio
             * on (job, instance, gpu) group_left () gpunode_gpu_utilization_ratio{engine="compute"}
-            unless on (job, instance, gpu) gpunode_gpu_owner_utilization_ratio)
+            unless on (job, instance, gpu) (gpunode_gpu_owner_utilization_ratio or owner_gpu:gpunode_partition_use:ratio))
       - record: owner:gpunode_busy_gpus:sum
         expr: sum by (source, user, namespace) (owner_gpu:gpunode_measured_use:ratio or owner_gpu:gpunode_unmeasured_use:ratio)
       # The part of that sum which is an even split, and was not measured. Sixths of a card add up to just under 1.
@@ -98,12 +118,16 @@ groups:
         expr: >-
           sum by (source, user, namespace) (owner_gpu:gpunode_unmeasured_use:ratio and owner_gpu:gpunode_gpu_share:ratio < 0.999)
       # A Slurm job's source changes when it opens or closes the GPU, so it is recognised by its id.
+      # The owner of AMD partitions is idle if they all are, whatever the rest of the card does.
       - record: owner_gpu:gpunode_gpu_idle:ratio
         expr: >-
           (owner_gpu:gpunode_gpu_share:ratio and owner_gpu:gpunode_gpu_share:ratio offset 30m
             or owner_gpu:gpunode_gpu_share:ratio{slurm_job!=""}
             and on (job, instance, gpu, slurm_job) owner_gpu:gpunode_gpu_share:ratio offset 30m)
-          and on (job, instance, gpu) max_over_time(gpunode_gpu_utilization_ratio{engine="compute"}[30m]) < 0.02
+          and on (job, instance, gpu) (owner_gpu:gpunode_partition_use:ratio
+            or max_over_time(gpunode_gpu_utilization_ratio{engine="compute"}[30m]) < 0.02)
+          unless ignoring (partition) (owner_partition:gpunode_claimed_share:ratio
+            and on (job, instance, gpu, partition) max_over_time(gpunode_gpu_partition_utilization_ratio[30m]) >= 0.02)
       # The time, during a job's first 2 minutes. The Owners dashboard tells by it that a name was used for a second run.
       - record: job:gpunode_starting_timestamp_seconds:max
         expr: >-

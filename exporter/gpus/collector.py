@@ -179,6 +179,12 @@ class LoadCollector(FamilyCollector):
             "processes where memory is unified.",
             lambda gpu: gpu.host_memory.used_bytes if gpu.host_memory else None,
         ),
+        per_gpu(
+            "gpu_host_memory_primary",
+            "1 for a GPU whose programs get the host's memory in place of VRAM, such as an APU or a GB10. "
+            "Other GPUs have no series.",
+            lambda gpu: 1 if gpu.host_memory and gpu.host_memory.is_primary else None,
+        ),
         per_partition(
             "gpu_partition_memory_total_bytes", "A partition's memory.", lambda partition: partition.memory_total_bytes
         ),

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from exporter.base.records import SourceError
 from exporter.config import Config
-from exporter.core.gpu import Driver, Gpu, GpuProcess, Identity, Link, Memory, Vendor, XidsSeen
+from exporter.core.gpu import Die, Driver, Gpu, GpuProcess, Identity, Link, Memory, Vendor, XidsSeen
 from exporter.gpus.source import GpuSource
 
 AMD = [f"0000:{bus:02x}:00.0" for bus in (0x05, 0x26, 0x46, 0x65)]
@@ -92,8 +92,11 @@ def _amd(address: str, load: Load) -> Gpu:
     errors = {(block, severity): 0 for block in ("umc", "xgmi_wafl") for severity in ("corrected", "uncorrected")}
     if address == XGMI_ERRORS_ON:
         errors["xgmi_wafl", "corrected"] = int(load.seconds / 5)
+    common = _common_reading(_identity(address, "AMD Instinct MI300X", "gfx942"), load, 192 * GIB, 750)
+    die_ticks = {"power_cap": int(load.busy_seconds * 100), "thermal": 0}
     return replace(
-        _common_reading(_identity(address, "AMD Instinct MI300X", "gfx942"), load, 192 * GIB, 750),
+        common,
+        dies=tuple(Die(index, None, load.now, common.clock_hertz["graphics"], die_ticks) for index in range(8)),
         temperature_celsius={"hotspot": round(45 + 40 * load.now), "memory": round(40 + 25 * load.now)},
         temperature_limit_celsius={("hotspot", "slowdown"): 100, ("hotspot", "shutdown"): 110},
         firmware_ticks_total=int(load.seconds * 1000),

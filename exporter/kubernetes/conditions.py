@@ -15,6 +15,7 @@ from exporter.health.incidents import incidents_of
 from exporter.health.nvlink_faults import may_be_of_nvlink_domain
 from exporter.health.rules import RULES
 from exporter.health.rules.driver import cuda_unusable, fabric_not_joined, last_cuda_state
+from exporter.health.rules.links import GPUS_OF_A_WHOLE_MESH
 from exporter.health.rules.repeats import repeated_incidents
 from exporter.health.rules.shared import LET_THE_JOB_FINISH
 from exporter.health.state import Entry, Finding, Health, State
@@ -124,7 +125,9 @@ def _lets_the_job_finish(finding: Finding) -> bool:
 
 def _may_be_shared(finding: Finding | Entry, state: State) -> bool:
     """Returns True for a fault that many nodes can have at once, such as a switch outage or a driver mismatch."""
-    if finding.name != REPEAT_OFFENDER and may_be_of_nvlink_domain(finding, state):
+    # A board of eight GPUs has its own NVLink switches, even if the driver names a domain for it.
+    may_be_in_a_rack = len(state.gpus) < GPUS_OF_A_WHOLE_MESH
+    if may_be_in_a_rack and finding.name != REPEAT_OFFENDER and may_be_of_nvlink_domain(finding, state):
         return True
     if finding.name == cuda_unusable.name:
         # It calls for a reset only when CUDA names an uncorrectable error. All its other causes can be software.

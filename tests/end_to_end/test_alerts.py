@@ -28,6 +28,7 @@ from tests.end_to_end.rules import (
     series_of,
     waiting_gpus,
 )
+from tests.rigs.amd.apus import GIB, Mi300aNode, StrixHaloNode
 from tests.rigs.exporter import Page, eventually
 from tests.rigs.files import put
 from tests.rigs.nvidia.node import NvidiaNode
@@ -436,6 +437,35 @@ def test_busy_gpus_are_charged_as_measured_and_an_even_split_is_named(tmp_path):
         wanted[f"sum(owner:gpunode_busy_gpus:sum{{{owner}}})"] = busy
         wanted[f"sum(owner:gpunode_evenly_split_busy_gpus:sum{{{owner}}}) or vector(0)"] = split
     assert "SUCCESS" in promtool_test(tmp_path, [(series, wanted)])
+
+
+def test_the_owner_of_an_amd_partition_is_charged_for_its_utilisation(tmp_path):
+    series = {
+        'gpunode_gpu_memory_total_bytes{gpu="A"}': 80,
+        'gpunode_gpu_utilization_ratio{gpu="A", engine="compute"}': 0.375,
+    }
+    for partition, ratio in enumerate((1, 0, 0.5, 0)):
+        series[f'gpunode_gpu_partition_memory_total_bytes{{gpu="A", partition="{partition}"}}'] = 20
+        series[f'gpunode_gpu_partition_utilization_ratio{{gpu="A", partition="{partition}"}}'] = ratio
+    for user, partition in (("ann", 0), ("bob", 1), ("cy", 2), ("di", 2), ("ann", 3)):
+        series[f'gpunode_gpu_owner_info{{source="process", user="{user}", gpu="A", partition="{partition}"}}'] = 1
+    wanted = {"count(owner_gpu:gpunode_gpu_idle:ratio)": 1, 'sum(owner_gpu:gpunode_gpu_idle:ratio{user="bob"})': 0.25}
+    for user, (busy, split) in {"ann": (0.25, 0), "bob": (0, 0), "cy": (0.0625, 0.0625)}.items():
+        wanted[f'sum(owner:gpunode_busy_gpus:sum{{user="{user}"}})'] = busy
+        wanted[f'sum(owner:gpunode_evenly_split_busy_gpus:sum{{user="{user}"}}) or vector(0)'] = split
+    with_unknown_partition = series | {'gpunode_gpu_owner_info{source="prolog", slurm_job="7", gpu="A"}': 1}
+    all_split = {"sum(owner:gpunode_busy_gpus:sum)": 0.375, "sum(owner:gpunode_evenly_split_busy_gpus:sum)": 0.375}
+    assert "SUCCESS" in promtool_test(tmp_path, [(series, wanted), (with_unknown_partition, all_split)], "35m")
+
+
+@pytest.mark.parametrize(("rig", "used_gib", "total_gib"), [(StrixHaloNode, 63, 124), (Mi300aNode, 40, 480)])
+def test_a_node_of_apus_counts_the_hosts_memory(make_node, tmp_path, rig, used_gib, total_gib):
+    series = {name: value for name, value in series_of(make_node(rig).read()).items() if "_memory_" in name}
+    wanted = {
+        "sum(instance:gpunode_gpu_memory_used_bytes:sum)": used_gib * GIB,
+        "sum(instance:gpunode_gpu_memory_total_bytes:sum)": total_gib * GIB,
+    }
+    assert "SUCCESS" in promtool_test(tmp_path, [(series, wanted)], "1m")
 
 
 def test_an_alert_says_that_the_verdict_is_unknown_when_no_gpu_can_be_found(make_node, tmp_path):

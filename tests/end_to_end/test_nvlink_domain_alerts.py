@@ -54,6 +54,10 @@ FLEETS = {
         | fault("a", 20, 61, "ecc_uncorrectable"),
         notified(OUTAGE, ("GpuEccUncorrectable", "a")),
     ),
+    "a domain of one node pages as soon as no domain does": (
+        in_domain("a") | fault("ab", 10, first_until=61),
+        {f'sum(count_over_time(ALERTS{{instance="{node}"}}[2h]))': 51 for node in "ab"},
+    ),
     "a node's own link failed earlier": (
         in_domain(RACK) | fault("a", 2, first_until=61) | fault("bcd", 20, 40, first_until=40),
         notified(OUTAGE, ("GpuLinkDown", "a")),

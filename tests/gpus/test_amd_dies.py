@@ -4,10 +4,12 @@ import struct
 
 import pytest
 
+from exporter.config import Config
 from exporter.core.gpu import Gpu, Identity, Partition
 from exporter.gpus.amd.dies import partition_utilization, read_dies
 from exporter.gpus.amd.table import parse_table
 from exporter.gpus.counter_filter import CounterFilter
+from exporter.gpus.demo import AMD, DemoSource
 from exporter.gpus.source import Parts
 from tests.rigs.amd.node import AmdNode
 from tests.rigs.amd.tables import table
@@ -81,6 +83,10 @@ def test_a_utilisation_out_of_range_costs_only_its_die_and_its_partition():
 @pytest.mark.parametrize(("mode", "visible"), [("CPX", 4), ("QPX", 2)])
 def test_no_partition_gets_a_utilisation_while_some_are_hidden(mode, visible):
     assert partition_utilization(dies_of("1.9", partitions_of(mode, visible), die_busy=BUSY)) == {}
+
+
+def test_the_demo_has_dies():
+    assert [die.index for die in DemoSource(Config()).read(AMD[0]).dies] == list(range(8))
 
 
 def test_a_dies_ticks_become_seconds_and_a_false_zero_adds_none():

@@ -80,6 +80,16 @@ def test_a_switch_trays_fault_reboots_no_node_of_its_rack(node, domain, lines, s
     assert node.statuses() == statuses
 
 
+def test_a_board_of_eight_gpus_is_rebooted_even_if_the_driver_names_a_domain():
+    node = PublishingNode(gpus=8)
+    node.start()
+    do(node, "set", {"gpu": "all", "identity.nvlink_domain": "board.1"})
+    node.read()
+    do(node, "kernel", FATAL_LINK)
+    node.read(8)
+    assert node.statuses() == REBOOT
+
+
 def test_a_switch_outage_reboots_no_node_even_if_its_action_is_raised():
     node = PublishingNode(health=HealthSettings(actions={"rdma_port_down": "reboot"}), data_path=True)
     node.start()

@@ -15,33 +15,35 @@ class ReadError(SourceError):
     """A ReadError says that a file opened, and the driver behind it then gave an error in place of its content."""
 
 
-def read_bytes(path: str) -> bytes:
-    try:
-        with DriverCall(path.rpartition("/")[2]), open(path, "rb") as file:  # noqa: PTH123
-            try:
-                return file.read(MAX_FILE_BYTES)
-            except PermissionError as error:
-                # Rights are checked by `open`. amdgpu gives EPERM during a reset, and EACCES after a fatal error.
-                raise ReadError("error", f"{path}: {error.strerror}") from None
-            except OSError as error:
-                raise ReadError.from_os_error(error, path) from None
-    except PermissionError as error:
-        raise SourceError("no_permission", f"{path}: {error.strerror}") from None
-    except OSError as error:
-        raise SourceError.from_os_error(error, path) from None
+def read_bytes(path: str, *, one_page: bool = False) -> bytes:
+    """Returns a file's content. Raises ReadError if the file opens and then cannot be read."""
+    with DriverCall(path.rpartition("/")[2]):
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except PermissionError as error:
+            raise SourceError("no_permission", f"{path}: {error.strerror}") from None
+        except OSError as error:
+            raise SourceError.from_os_error(error, path) from None
+        try:
+            content = os.read(descriptor, PAGE_BYTES)
+            if one_page or not content:
+                return content
+            # A short read is not the end: procfs and binary attributes give only whole lines.
+            while len(content) < MAX_FILE_BYTES and (more := os.read(descriptor, max(len(content), PAGE_BYTES))):
+                content += more
+            return content[:MAX_FILE_BYTES]
+        except PermissionError as error:
+            # Rights are checked by `open`. amdgpu gives EPERM during a reset, and EACCES after a fatal error.
+            raise ReadError("error", f"{path}: {error.strerror}") from None
+        except OSError as error:
+            raise ReadError.from_os_error(error, path) from None
+        finally:
+            os.close(descriptor)
 
 
 def read_attribute(path: str) -> bytes:
-    """Reads a text attribute in three system calls, where `read_bytes` makes seven."""
-    try:
-        with DriverCall(path.rpartition("/")[2]):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                return os.read(descriptor, PAGE_BYTES)
-            finally:
-                os.close(descriptor)
-    except OSError as error:
-        raise SourceError.from_os_error(error, path) from None
+    """Returns a text attribute, which the kernel gives in a single read."""
+    return read_bytes(path, one_page=True)
 
 
 def read_text(path: str) -> str:
@@ -49,11 +51,11 @@ def read_text(path: str) -> str:
 
 
 def read_int(path: str) -> int:
-    text = read_text(path)
+    content = read_attribute(path)
     try:
-        return int(text, 0)
+        return int(content, 0)
     except ValueError:
-        raise SourceError("garbage", f"{path} holds {text[:40]!r}") from None
+        raise SourceError("garbage", f"{path} holds {content.decode(errors='replace').strip()[:40]!r}") from None
 
 
 def optional_text(path: str) -> str:

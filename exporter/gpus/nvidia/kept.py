@@ -1,67 +1,13 @@
-"""Answers of the driver that need not be asked for at every reading. Each call takes locks that a job needs."""
+"""Calls NVML's getters for one GPU, and keeps the answers that seldom change."""
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from exporter.base.records import Failure, SourceError
+from exporter.gpus.kept import KeptAnswers
 from exporter.gpus.nvidia.nvml import call
 
 T = TypeVar("T")
-# A little under a minute, so that a scraper whose interval divides a minute gets a new answer in each.
-KEEP_SECONDS = 57.0
-
-
-class KeptAnswer(NamedTuple):
-    """A value, or the Failure that says it is unsupported, with the conditions under which it still holds."""
-
-    value: Any
-    unsupported: Failure | None
-    stamp: object
-    expires_at: float
-
-
-class KeptAnswers:
-    """Keeps some of one GPU's answers for a while. "Unsupported" is kept for a minute, and no other failure at all."""
-
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._answers: dict[Hashable, KeptAnswer] = {}
-
-    def get(
-        self,
-        name: Hashable,
-        ask: Callable[[], T],
-        *,
-        stamp: object = None,
-        seconds: float = KEEP_SECONDS,
-        keep_if: Callable[[T], bool] = lambda _: True,
-    ) -> T:
-        """Returns the kept answer, or asks again if `seconds` have passed or `stamp`, which it depends on, has changed.
-
-        With infinite `seconds` nothing would ever correct a wrong value, so it is kept only once it has been repeated.
-        """
-        now, kept = self._clock(), self._answers.get(name)
-        if kept and kept.stamp == stamp and now < kept.expires_at:
-            if kept.unsupported:
-                raise SourceError(kept.unsupported.reason, kept.unsupported.detail, kept.unsupported.origin)
-            value: T = kept.value
-            return value
-        self._answers.pop(name, None)
-        try:
-            value = ask()
-        except SourceError as error:
-            if error.failure.reason == "unsupported":
-                self._answers[name] = KeptAnswer(None, error.failure, stamp, now + KEEP_SECONDS)
-            raise
-        if math.isinf(seconds) and (kept is None or kept.value != value):
-            seconds = 0
-        if keep_if(value):
-            self._answers[name] = KeptAnswer(value, None, stamp, now + seconds)
-        return value
-
-    def forget(self) -> None:
-        self._answers.clear()
 
 
 class Getters:

@@ -12,7 +12,7 @@ import pynvml
 from exporter.base import units
 from exporter.base.records import SourceError
 from exporter.core.gpu import GpuProcess, Memory, Occupancy, Partition
-from exporter.gpus.nvidia.kept import KeptAnswers
+from exporter.gpus.kept import KeptAnswers
 from exporter.gpus.nvidia.nvml import BUFFER_TOO_SMALL, call, call_library, status_error
 from exporter.gpus.source import Parts, checked_memory, first_supported
 

@@ -13,7 +13,7 @@ import pynvml
 from exporter.base import units
 from exporter.base.records import SourceError
 from exporter.core.gpu import FABRIC_HEALTH, RECOVERY_ACTIONS
-from exporter.gpus.nvidia.kept import KEEP_SECONDS, KeptAnswers
+from exporter.gpus.kept import KEEP_SECONDS, KeptAnswers
 from exporter.gpus.nvidia.nvml import Fields, call, field_or_getter
 from exporter.gpus.source import Parts, first_supported
 

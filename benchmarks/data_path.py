@@ -71,7 +71,7 @@ def main(scrapes):
         off, _, on, many = cases.values()
         print(f"{'':30}{'p50 ms':>9}{'ratio':>9}{'series':>9}{'PSS MiB':>9}")
         for name, case in cases.items():
-            figures = f"{case.p50:9.1f}{case.p50 / off.p50:9.2f}{case.series:9}{case.server.pss_mib():9.1f}"
+            figures = f"{case.p50:9.1f}{case.p50 / off.p50:9.2f}{case.series:9}{case.server.memory_mib('pss'):9.1f}"
             print(f"{name:30}{figures}")
         limits = {
             "the data path adds at most 20% to a reading": on.p50 <= off.p50 * MOST_FOR_THE_DATA_PATH,

@@ -8,7 +8,9 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from benchmarks.cpu import sleep_until
 from benchmarks.servers import give_each_gpu_a_job, nvitop, ours
+from benchmarks.table import Row
 from benchmarks.work import work
 from tests.rigs.amd.node import AmdNode
 from tests.rigs.nvidia.node import NvidiaNode
@@ -24,14 +26,14 @@ IN_CLOSE_NOWRITE, IN_OPEN, IN_ISDIR = 0x10, 0x20, 0x40000000
 INOTIFY_EVENT = struct.Struct("iIII")
 
 
-def nvidia(folder):
+def nvidia(folder, versions):
     """Each exporter has a node of its own, whose driver has one lock and takes its time over every call."""
     nodes = NvidiaNode(folder / "ours"), NvidiaNode(folder / "nvitop")
     with ExitStack() as stack:
         for node in nodes:
             give_each_gpu_a_job(stack, node)
             node.slow_calls(CALL_MILLISECONDS, one_lock=True)
-        servers = ours(stack, nodes[0]), nvitop(stack, nodes[1])
+        servers = ours(stack, nodes[0], versions.current), nvitop(stack, nodes[1])
         # An answer is kept only once it has been given twice. And the count must start with a reading, or the daemon
         # would make one of its own before the first scrape.
         for _ in range(3):
@@ -43,30 +45,34 @@ def nvidia(folder):
         for scrape in range(1, SCRAPES_A_MINUTE * MINUTES + 1):
             for node in nodes:
                 work(node)
-            time.sleep(started + scrape * 60 / SCRAPES_A_MINUTE - time.monotonic())
+            sleep_until(started + scrape * 60 / SCRAPES_A_MINUTE)
             before = len(nodes[0].lock_holds())
             servers[0].scrape_ms()
             others = sum(name != EVENT_WAIT for name, _ in nodes[0].lock_holds()[before:])
             in_readings.append(others / len(nodes[0].addresses) + 1)
             servers[1].scrape_ms()
         holds = [node.lock_holds() for node in nodes]
-    yield "NVML calls for each H100 in a reading, on average", sum(in_readings) / len(in_readings)
-    yield "NVML calls for each H100 in a reading, at the least", min(in_readings)
+    yield Row("NVML calls for each H100 in a reading, on average", sum(in_readings) / len(in_readings))
+    yield Row("NVML calls for each H100 in a reading, at the least", min(in_readings))
     for title, is_counted in (
         ("all but looks for Xids", lambda name: name != EVENT_WAIT),
         ("looks for Xids", lambda name: name == EVENT_WAIT),
         ("process lists", lambda name: "RunningProcesses" in name),
     ):
         counted = [[seconds for name, seconds in of_one if is_counted(name)] for of_one in holds]
-        yield f"Calls a minute: {title}", *(len(seconds) / MINUTES for seconds in counted)
-        yield f"Lock held, ms a minute: {title}", *(sum(seconds) * 1000 / MINUTES for seconds in counted)
+        yield Row(f"Calls a minute: {title}", *(len(seconds) / MINUTES for seconds in counted), "nvitop-exporter")
+        yield Row(
+            f"Lock held, ms a minute: {title}",
+            *(sum(seconds) * 1000 / MINUTES for seconds in counted),
+            "nvitop-exporter",
+        )
 
 
-def amd(folder, readings=10):
+def amd(folder, versions, readings=10):
     node = AmdNode(folder, library=True)
-    for backend in ("amdsmi", "sysfs"):
+    for backend in ("auto", "amdsmi", "sysfs"):
         with ExitStack() as stack:
-            server = ours(stack, node, sampling={"share_window": 0}, amd={"backend": backend})
+            server = ours(stack, node, versions.current, sampling={"share_window": 0}, amd={"backend": backend})
             time.sleep(3)
             opened = Counter()
             watch = OpenedFiles(stack, node.device(node.addresses[1]))
@@ -76,9 +82,9 @@ def amd(folder, readings=10):
                 server.scrape_ms()
                 opened += watch.take()
         others = sum(count for name, count in opened.items() if any(map(Path(name).match, FIRMWARE_FILES)))
-        yield f"{backend}: reads of gpu_metrics for each MI300X and reading", opened["gpu_metrics"] / readings
-        yield f"{backend}: reads of other files that can ask the firmware", others / readings
-        yield f"{backend}: reads of all of the card's files", opened.total() / readings
+        yield Row(f"{backend}: reads of gpu_metrics for each MI300X and reading", opened["gpu_metrics"] / readings)
+        yield Row(f"{backend}: reads of other files that can ask the firmware", others / readings)
+        yield Row(f"{backend}: reads of all of the card's files", opened.total() / readings)
 
 
 class OpenedFiles:

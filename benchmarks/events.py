@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 
 from benchmarks.servers import ours
+from benchmarks.table import Row
 from tests.rigs.nvidia.node import NvidiaNode
 
 TRIALS = 10
@@ -16,17 +17,19 @@ EVENTS = {
 }
 
 
-def latencies(folder):
+def latencies(folder, versions):
     for number, (name, happen) in enumerate(EVENTS.items()):
-        seconds = [_latency(NvidiaNode(folder / f"{number}-{trial}"), happen) for trial in range(TRIALS)]
-        yield f"From {name} to the saved verdict, p50 s", statistics.median(seconds)
-        yield f"From {name} to the saved verdict, at most s", max(seconds)
+        seconds = [
+            _latency(NvidiaNode(folder / f"{number}-{trial}"), versions.current, happen) for trial in range(TRIALS)
+        ]
+        yield Row(f"From {name} to the saved verdict, p50 s", statistics.median(seconds))
+        yield Row(f"From {name} to the saved verdict, at most s", max(seconds))
 
 
-def _latency(node, happen):
+def _latency(node, version, happen):
     state = node.folder / "state/state.json"
     with ExitStack() as stack:
-        ours(stack, node, health={"state_dir": str(state.parent)})
+        ours(stack, node, version, health={"state_dir": str(state.parent)})
         time.sleep(2 + CHANCE.random())
         happen(node, node.addresses[3])
         started = time.monotonic()

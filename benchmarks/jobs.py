@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.servers import COMMAND, ours
+from benchmarks.servers import ours
+from benchmarks.versions import WORKING_TREE
 from exporter.app.page import Renderer
 from exporter.base.clock import Moment
 from exporter.config import Config
@@ -127,7 +128,7 @@ def command_milliseconds(folder, jobs):
         ours(stack, node, health={"state_dir": str(folder / "state")})
         for _ in range(COMMAND_RUNS):
             started = time.perf_counter()
-            listed = subprocess.check_output([COMMAND, "jobs", f"--socket={node.control_socket}"])
+            listed = subprocess.check_output([WORKING_TREE.command, "jobs", f"--socket={node.control_socket}"])
             times.append((time.perf_counter() - started) * 1000)
             assert len(listed.splitlines()) == 1 + jobs
     return statistics.median(times)

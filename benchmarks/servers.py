@@ -2,7 +2,8 @@
 
 import gzip
 import http.client
-import statistics
+import os
+import re
 import subprocess
 import time
 from contextlib import suppress
@@ -10,13 +11,18 @@ from contextlib import suppress
 import psutil
 import yaml
 
+from benchmarks.cpu import process_tree, tree_cpu_ms
+from benchmarks.versions import PYTHON, WORKING_TREE
 from tests.rigs.prometheus import free_address
-from tests.rigs.tools import ROOT, pypi_package
+from tests.rigs.tools import pypi_package
 
 # Its own entry point first connects a UDP socket to a private address, to guess the host's.
 PEER = "import sys; from nvitop_exporter import cli; cli.get_ip_address = lambda: '127.0.0.1'; sys.exit(cli.main())"
-# Both run with only the exporter's own requirements installed, as the development tools would slow their imports.
-PYTHON, COMMAND = ROOT / ".venv/bin/python", ROOT / ".venv/bin/gpunode-exporter"
+GPU_IS_UP = re.compile(rb"\ngpunode_gpu_up{[^}]*} 1")
+# Longer than `sampling.share_window`, so that each request has a reading of its own.
+SECONDS_BETWEEN_READINGS = 1.1
+# For what a daemon does after it has answered.
+SETTLE_SECONDS = 0.05
 
 
 class Server:
@@ -36,8 +42,8 @@ class Server:
                 page = self.fetch()
         self.start_seconds = time.perf_counter() - started
 
-    def fetch(self):
-        self.client.request("GET", "/metrics")
+    def fetch(self, path="/metrics"):
+        self.client.request("GET", path)
         return self.client.getresponse().read()
 
     def series(self):
@@ -52,21 +58,29 @@ class Server:
         assert self.is_full(gzip.decompress(body) if response.headers["Content-Encoding"] else body)
         return milliseconds
 
-    def p50(self, scrapes=60, before_each=lambda: None):
-        return statistics.median((before_each(), self.scrape_ms())[1] for _ in range(scrapes))
+    def cpu_ms(self):
+        return tree_cpu_ms(self.process.pid)
 
-    def family(self):
-        return [self.process, *self.process.children(recursive=True)]
+    def cpu_ms_for(self, action):
+        """Returns the CPU time that the server and its workers spend while the action runs, and just after."""
+        before = self.cpu_ms()
+        action()
+        time.sleep(SETTLE_SECONDS)
+        return self.cpu_ms() - before
 
-    def cpu_seconds(self):
-        return sum(sum(process.cpu_times()[:4]) for process in self.family())
+    def scrape_cpu_ms(self):
+        return self.cpu_ms_for(self.scrape_ms)
 
-    def pss_mib(self):
-        return sum(process.memory_full_info().pss for process in self.family()) / 2**20
+    def pids(self):
+        return process_tree(self.process.pid)
+
+    def memory_mib(self, kind):
+        """Returns the `uss` or the `pss` of the server and its workers."""
+        return sum(getattr(psutil.Process(pid).memory_full_info(), kind) for pid in self.pids()) / 2**20
 
 
-def ours(stack, node, **config):
-    """Default settings, apart from where the rig is."""
+def write_config(node, **config):
+    """Writes default settings, apart from where the rig is, and returns the flag that names the file."""
     base = node.base_config()
     config = {
         "health": base["health"] | config.pop("health", {}),
@@ -75,13 +89,16 @@ def ours(stack, node, **config):
     }
     config["sampling"] = {"sysfs": base["sampling"]["sysfs"]} | config.get("sampling", {})
     node.config_file.write_text(yaml.safe_dump(config))
-    command = [*node.wrapper, COMMAND, f"--config.file={node.config_file}"]
-    full = f"gpunode_gpus_usable {len(node.addresses)}".encode()
+    return f"--config.file={node.config_file}"
+
+
+def ours(stack, node, version=WORKING_TREE, **config):
+    command = [*node.wrapper, version.command, write_config(node, **config)]
     return Server(
         stack,
         lambda port: [*command, f"--web.listen-address=127.0.0.1:{port}"],
         node.environment,
-        lambda page: full in page,
+        lambda page: len(GPU_IS_UP.findall(page)) == len(node.addresses),
     )
 
 
@@ -100,3 +117,10 @@ def give_each_gpu_a_job(stack, node):
         job = stack.enter_context(subprocess.Popen(["sleep", "86400"]))
         stack.callback(job.kill)
         node.set(address, {"ComputeRunningProcesses": (job.pid, 1 << 30)})
+
+
+def make_kernel_log_a_pipe(stack, node):
+    """Replaces the rig's file with a named pipe, on which a reader can wait as it can on /dev/kmsg."""
+    node.kernel_log.unlink()
+    os.mkfifo(node.kernel_log)
+    stack.callback(os.close, os.open(node.kernel_log, os.O_RDWR))

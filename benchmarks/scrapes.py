@@ -12,14 +12,14 @@ from benchmarks.table import Row
 from benchmarks.work import work
 from tests.rigs.amd.node import AmdNode
 from tests.rigs.data_path import DataPathRig
+from tests.rigs.exporter import eventually
 from tests.rigs.nvidia.node import NvidiaNode
 
 SCRAPES = 12
 SHORT_JOBS = 8
 # Long enough for a daemon that looks for new processes on a timer to find each one.
 SHORT_JOB_SECONDS = 2.5
-# Each of these opens a different finding.
-XIDS = (119, 48, 13, 63)
+FINDINGS_OF_A_GPU = 4
 
 
 class BusyNode:
@@ -62,12 +62,13 @@ def mi300xs(stack, folder, version, partitions=1, **config):
 
 
 def open_findings(node, server):
-    """Opens one finding for each of XIDS on every GPU."""
+    """Gives every GPU a serious Xid, a notable Xid, a pending repair and a failed repair."""
     for gpu in node.addresses:
-        node.log(*(f"NVRM: Xid (PCI:{gpu[:-2]}): {xid}, pid=1, name=python, text" for xid in XIDS))
-    time.sleep(SECONDS_BETWEEN_READINGS)
-    findings = server.fetch().count(b"\ngpunode_finding_start_timestamp_seconds{")
-    assert findings == len(XIDS) * len(node.addresses), findings
+        node.log(*(f"NVRM: Xid (PCI:{gpu[:-2]}): {xid}, pid=1, name=python, text" for xid in (119, 63)))
+        node.gpus[gpu]["RemappedRows"] = (0, 1, 1, 1)
+    node.write()
+    expected = FINDINGS_OF_A_GPU * len(node.addresses)
+    eventually(lambda: server.fetch().count(b"\ngpunode_finding_start_timestamp_seconds{") == expected, 30)
 
 
 def scrape_medians(busy_nodes):

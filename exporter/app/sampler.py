@@ -16,7 +16,7 @@ from exporter.base.clock import current_moment
 from exporter.base.host import node_name
 from exporter.base.meminfo import available_memory_bytes
 from exporter.base.records import Failure
-from exporter.base.waiting import comes_true
+from exporter.base.waiting import comes_true, wait_for_event
 from exporter.config import Config
 from exporter.core.gpu import Vendor
 from exporter.core.snapshot import Snapshot
@@ -279,9 +279,7 @@ class Sampler:
             await self._settle()
             self._may_be_due.clear()
             if (due_in := self._seconds_until_due()) > 0:
-                timer = asyncio.get_running_loop().call_later(due_in, self._may_be_due.set)
-                await self._may_be_due.wait()
-                timer.cancel()
+                await wait_for_event(self._may_be_due, due_in)
             else:
                 self._latest, self._is_outdated = self._start_poll(math.inf), False
                 await asyncio.shield(self._latest[1])
@@ -354,6 +352,7 @@ class Sampler:
             await asyncio.gather(self._reader.read(current, paused=paused), self._data_path.read(path, paused=paused))
             await self.health.catch_up(current.started + LOG_SHARE * config.sampling.deadline)
             snapshot = self._so_far(current)
+            self.surveys.record_reading(snapshot)
             # The rules also look at what the surveys have found.
             await self.health.apply_reading(self.with_surveys(snapshot))
             snapshot = self._complete(snapshot)

@@ -21,7 +21,7 @@ async def keep_systemd_informed(has_read_gpus: Callable[[], bool]) -> None:
         _notify(address, b"READY=1")
     while address and microseconds.isdecimal():
         _notify(address, b"WATCHDOG=1")
-        await asyncio.sleep(int(microseconds) / 4e6)
+        await asyncio.sleep(int(microseconds) / 3e6)
 
 
 def _notify(address: str, message: bytes) -> None:

@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +16,8 @@ MAX_TEXT_BYTES = 32 << 20
 
 
 def replace_file(path: Path, content: bytes, mode: int) -> None:
+    import tempfile  # It loads three compression libraries, which a worker that only reads files does not need.
+
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         # Renaming over /dev/null or a pipe would destroy it.

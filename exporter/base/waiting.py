@@ -20,6 +20,15 @@ async def comes_true(condition: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
+async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
+    """Waits until the event is set, and sets it after this many seconds if nothing else has."""
+    timer = asyncio.get_running_loop().call_later(seconds, event.set)
+    try:
+        await event.wait()
+    finally:
+        timer.cancel()
+
+
 async def poll_in_thread(condition: Callable[[], bool], interval_seconds: float) -> None:
     """Returns once the condition is true, after one interval at least. Waking a thread costs a third of the loop."""
     is_cancelled = threading.Event()

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from exporter.base.host import is_in_own_image
 from exporter.base.records import Failure
+from exporter.base.waiting import wait_for_event
 from exporter.config import Config
 from exporter.core.gpu import Occupancy
 from exporter.core.snapshot import Snapshot, SourceStatus
@@ -47,6 +48,7 @@ class Survey(ABC):
     name: ClassVar[str]
     holds_gpu: ClassVar[bool] = False  # so it is stopped by `pause`
     is_light: ClassVar[bool] = True  # enough for `metrics`, which may run every few seconds
+    follows_readings: ClassVar[bool] = False  # so it also runs after each reading
 
     def __init__(self, context: SurveyContext) -> None:
         self.context = context
@@ -57,6 +59,14 @@ class Survey(ABC):
 
     def first_delay_seconds(self, config: Config) -> float:
         return 0
+
+    def early_seconds(self, config: Config) -> float:
+        """Returns how long before its next run is due a reading may start that run, which saves a wake-up."""
+        return 0
+
+    def without_outdated(self, found: Records, snapshot: Snapshot, config: Config) -> Records:
+        """Returns the last run's records without what a new reading makes untrue. It must not block."""
+        return found
 
     @abstractmethod
     def interval_seconds(self, config: Config) -> float | None:
@@ -83,6 +93,8 @@ class Schedule:
         self._loops: dict[str, tuple[object, asyncio.Task[None]]] = {}
         self._taken: dict[str, Taken] = {}
         self._config = Config()
+        # For each survey that waits for its next run: from when a reading may start it, and the event that does.
+        self._waiting: dict[Survey, tuple[float, asyncio.Event]] = {}
 
     def current(self) -> tuple[Records, list[SourceStatus]]:
         fresh = [taken for taken in self._taken.values() if taken.expires_at > time.monotonic()]
@@ -109,6 +121,16 @@ class Schedule:
                 if is_wanted:
                     self._loops[survey.name] = settings, asyncio.create_task(self._repeat(survey, config))
 
+    def record_reading(self, snapshot: Snapshot) -> None:
+        """Drops the records that this reading makes untrue, and starts each survey that may run early."""
+        for survey in self._surveys:
+            if taken := self._taken.get(survey.name):
+                found = survey.without_outdated(taken.found, snapshot, self._config)
+                self._taken[survey.name] = Taken(found, taken.status, taken.expires_at)
+        for earliest, is_due in self._waiting.values():
+            if time.monotonic() >= earliest:
+                is_due.set()
+
     async def take_now(self, name: str) -> Records:
         """Runs a survey once more, outside its interval, and returns what it found. One that is off finds nothing."""
         for survey in self._surveys:
@@ -124,10 +146,19 @@ class Schedule:
 
     async def _repeat(self, survey: Survey, config: Config) -> None:
         await asyncio.sleep(survey.first_delay_seconds(config))
+        is_due = asyncio.Event()
         while survey.interval_seconds(config):
+            is_due.clear()
+            if survey.follows_readings:
+                self._waiting[survey] = 0, is_due  # even a reading that ends during this run
+            else:
+                self._waiting.pop(survey, None)
             # A reload that has not started it afresh may still have changed a timeout.
             await self._take(survey, self._config)
-            await asyncio.sleep(survey.interval_seconds(config) or 0)
+            seconds = survey.interval_seconds(config) or 0
+            earliest = time.monotonic() + seconds - survey.early_seconds(self._config)
+            self._waiting.setdefault(survey, (earliest, is_due))
+            await wait_for_event(is_due, seconds)
 
     async def _take(self, survey: Survey, config: Config) -> None:
         started, failure = time.monotonic(), None

@@ -55,6 +55,7 @@ class CudaSurvey(Survey):
     _retry_seconds: float = RETRY_SECONDS
     _has_failed = False  # at the last try, through a fault of the node's
     _last_answer = CudaStart(NOT_TRIED)
+    _has_gpus = True  # that NVML could read, at the last try
 
     def settings(self, config: Config) -> object:
         return config.doctor.cuda_init, config.doctor.cuda_init_interval, config.sampling.ignore_gpus
@@ -62,11 +63,15 @@ class CudaSurvey(Survey):
     def interval_seconds(self, config: Config) -> float | None:
         return min(config.doctor.cuda_init_interval, self._retry_seconds) if config.doctor.cuda_init else None
 
+    def early_seconds(self, config: Config) -> float:
+        return 0 if self._has_gpus else RETRY_SECONDS / 2
+
     async def take(self, config: Config) -> Records:
         had_failed, self._has_failed, self._retry_seconds = self._has_failed, False, RETRY_SECONDS
         snapshot = await self.context.recent_snapshot()
         gpus = [gpu for gpu in snapshot.gpus if gpu.vendor == "nvidia"]
-        if not any(gpu.reading for gpu in gpus):
+        self._has_gpus = any(gpu.reading for gpu in gpus)
+        if not self._has_gpus:
             return ()
         if any(gpu.failure and gpu.failure.reason == "timeout" and not gpu.late_reading for gpu in gpus):
             self._retry_seconds = CONFIRM_SECONDS

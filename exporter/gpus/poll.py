@@ -27,6 +27,7 @@ LIBRARY_SHARE = 0.3
 SHORTEST_LIBRARY_SECONDS = 0.3
 DEMO = BackendSpec("demo", DemoSource)
 UNANSWERED = Failure("timeout", "no answer within the scraper's timeout", origin="exporter")
+NOT_ON_THE_BUS = Failure("not_found", "the PCI bus shows only another vendor's GPUs")
 
 ErrorCounts = Counter[tuple[str, str, str]]
 
@@ -151,6 +152,8 @@ class GpuReader:
         if self._inventory.bus is not None or self._bus_failure:
             poll.record_source(SourceStatus("pci", failure=self._bus_failure, needed=not self._bus_failure))
         if not paused:
+            for backend in filter(self._is_ruled_out, self._backends):
+                poll.record_source(SourceStatus(backend.name, failure=NOT_ON_THE_BUS, needed=False))
             await asyncio.gather(*(self._read_vendor(poll, *backends) for backends in self._backends_in_use()))
 
     async def occupancy(self, address: str) -> Outcome[Occupancy]:
@@ -185,9 +188,20 @@ class GpuReader:
         """Returns, for each vendor that may have GPUs here, its backend and then any fallback."""
         by_vendor: dict[Vendor | None, list[Backend]] = {}
         for backend in self._backends:
+            if self._is_ruled_out(backend):
+                continue
             if _finds_gpus_off_the_bus(backend) or self._inventory.addresses(backend.vendor):
                 by_vendor.setdefault(backend.vendor, []).append(backend)
         return list(by_vendor.values())
+
+    def _is_ruled_out(self, backend: Backend) -> bool:
+        """Returns True for a library that could find hidden GPUs, if the bus shows GPUs and none is its vendor's.
+
+        A sandbox that hides the bus hides every vendor's GPUs.
+        """
+        if not _finds_gpus_off_the_bus(backend) or not self._inventory.bus:
+            return False
+        return not backend.shared.worker and not self._inventory.count_seen(backend.vendor)
 
     async def _read_vendor(self, poll: Poll, backend: Backend, fallback: Backend | None = None) -> None:
         """Reads one vendor's GPUs. A fallback reads all of them for as long as the first backend cannot be opened."""

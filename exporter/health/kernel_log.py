@@ -1,5 +1,6 @@
 """Reads the kernel log. Reading /dev/kmsg without blocking cannot hang, so this runs in the server."""
 
+import asyncio
 import errno
 import glob
 import os
@@ -9,10 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from exporter.base.records import ERRNO_REASONS, Failure
+from exporter.base.waiting import poll_in_thread
 from exporter.health.kernel_lines import EVENT_WORDS, FIELDS, FIELDS_PROBLEM, MAX_LINE_BYTES, LineSelector
 from exporter.health.state import LogBatch
 
 BYTES_PER_BATCH = 1 << 17
+FILE_POLL_SECONDS = 0.75
+KMSG_PATH = Path("/dev/kmsg")
 KMSG_DEVICE = os.makedev(1, 11)
 # A device has no size. This is the largest buffer that CONFIG_LOG_BUF_SHIFT allows.
 MAX_DEVICE_BYTES = 1 << 25
@@ -41,6 +45,7 @@ class KernelLog:
         self._is_backlog = self._is_catching_up = True
         self._modified_at: float | None = None  # as it was when the file was opened
         self._read_versions: object = None
+        self._must_look = asyncio.Event()  # set by a new line, and when the log is opened or closed
 
     @property
     def is_the_kernels_own(self) -> bool:
@@ -58,6 +63,23 @@ class KernelLog:
         readiness.register(descriptor, select.POLLIN)
         return bool(readiness.poll(0))
 
+    async def wait_for_news(self, watcher: select.epoll) -> None:
+        """Returns once `read_batch` is worth calling. Pass the same watcher each time.
+
+        A device or a pipe wakes the caller itself. A regular file cannot, so it is polled.
+        """
+        if not self._start_watching(watcher):
+            await poll_in_thread(self.may_have_news, FILE_POLL_SECONDS)
+            return
+        loop = asyncio.get_running_loop()
+        self._must_look.clear()
+        loop.add_reader(watcher.fileno(), self._must_look.set)
+        try:
+            await self._must_look.wait()
+        finally:
+            loop.remove_reader(watcher.fileno())
+        watcher.poll(0)
+
     def read_batch(self) -> LogBatch:
         """Returns the next lines that may be a driver's. If the log cannot be read, `failure` says why."""
         self.failure = None
@@ -71,8 +93,21 @@ class KernelLog:
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
+            self._must_look.set()
         self._descriptor = None
         self.is_behind = False
+
+    def _start_watching(self, watcher: select.epoll) -> bool:
+        """Adds the open log to the watcher, and returns False if the log must be polled instead."""
+        if self._descriptor is None:
+            # Polling can notice only a file. Each reading tries the device again.
+            return self.path == KMSG_PATH
+        try:
+            # Edge-triggered, because a pipe whose writer has left is always ready.
+            watcher.register(self._descriptor, select.EPOLLIN | select.EPOLLET)
+        except OSError as error:
+            return error.errno == errno.EEXIST
+        return True
 
     def _read_batch(self) -> LogBatch:
         self._read_versions = self._versions()
@@ -116,6 +151,7 @@ class KernelLog:
 
     def _open(self) -> int:
         self._descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        self._must_look.set()
         file = os.fstat(self._descriptor)
         self._modified_at = file.st_mtime if stat.S_ISREG(file.st_mode) else None
         self._offset = self._end = 0

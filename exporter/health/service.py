@@ -1,6 +1,7 @@
 """Connects the tracker to the clock, the kernel log, the state file and the evidence."""
 
 import asyncio
+import select
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from exporter.base.clock import current_moment
 from exporter.base.sysfs import optional_text
-from exporter.base.waiting import in_thread, poll_in_thread
+from exporter.base.waiting import in_thread
 from exporter.config import Config
 from exporter.core.gpu import XidsSeen
 from exporter.core.snapshot import Snapshot
@@ -25,7 +26,8 @@ SAVE_WAIT_SECONDS = 0.4
 COMMAND_WAIT_SECONDS = 10
 # Figures that move with every reading are saved this often, and whenever something else is.
 ROUTINE_SAVE_SECONDS = 300
-LOG_POLL_SECONDS = 0.75
+# A log that is busy with other messages is read at most this often.
+LOG_GAP_SECONDS = 0.2
 # In a storm, the log is read for this long and then left for as long, so that the server has time for scrapes.
 STORM_TURN_SECONDS = 0.03
 # Only the daemon writes the state file. A command makes one reading, so it cannot wait for a second.
@@ -85,12 +87,15 @@ class HealthService:
 
     async def follow_kernel_log(self) -> None:
         """Reads lines as they come, so that an event is known at once and a storm overruns no buffer."""
-        while self._log:
-            await self.catch_up(time.monotonic() + STORM_TURN_SECONDS)
-            if self._is_log_behind:
-                await asyncio.sleep(STORM_TURN_SECONDS)
-            else:
-                await poll_in_thread(self._log.may_have_news, LOG_POLL_SECONDS)
+        with select.epoll() as watcher:
+            while self._log:
+                read_at = time.monotonic()
+                await self.catch_up(read_at + STORM_TURN_SECONDS)
+                if self._is_log_behind:
+                    await asyncio.sleep(STORM_TURN_SECONDS)
+                else:
+                    await self._log.wait_for_news(watcher)
+                    await asyncio.sleep(read_at + LOG_GAP_SECONDS - time.monotonic())
 
     async def publish_new_events(self) -> bool:
         """Judges and saves them with no reading, so that a power cut loses none. Says whether there were any."""

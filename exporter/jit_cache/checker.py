@@ -15,6 +15,7 @@ from exporter.jit_cache.readings import Blindness, Cache, CacheStatus, CacheUser
 from exporter.jit_cache.source.caches import CacheSource
 from exporter.jit_cache.source.locks import WATCH_SECONDS
 from exporter.workers.one_shot import OneShotWorker, OneShotWorkers
+from exporter.workers.threads import ThreadWorker
 
 BLINDNESS: dict[Reason, Blindness] = {"no_permission": "no_permission", "not_found": "no_such_user"}
 # The calls of one worker share its interpreter, so more at once would only use up each other's time.
@@ -22,12 +23,17 @@ MAX_CHECKS_AT_ONCE = 32
 MAX_WALKS_AT_ONCE = 2
 # Each call that hangs holds a thread, so a remote mount with this many is not asked about its other caches.
 MAX_HUNG_ON_A_MOUNT = 16
+# The server's threads check only small caches, on filesystems that depend on no other process or machine.
+LOCAL_FILESYSTEMS = ("bcachefs", "btrfs", "erofs", "ext2", "ext3", "ext4", "overlay", "squashfs", "tmpfs", "xfs", "zfs")
+MAX_ENTRIES_IN_THREADS = 1000
 
 
 class WorkerCalls:
     """Paces the calls to one worker, and turns their answers and their silences into caches."""
 
-    def __init__(self, worker: OneShotWorker[CacheSource], settings: JitCache, *, with_size: bool) -> None:
+    def __init__(
+        self, worker: OneShotWorker[CacheSource] | ThreadWorker[CacheSource], settings: JitCache, *, with_size: bool
+    ) -> None:
         self._worker = worker
         self._settings = settings
         self._with_size = with_size
@@ -81,6 +87,17 @@ class CacheChecker:
         # Caches that were seen to exist, which are still worth reporting when their mount hangs.
         self._seen: set[tuple[str, CacheKind]] = set()
         self._located_when_hung: dict[str, list[Cache]] = {}
+        self.are_own_caches_light = False  # small and local, at the last `check_own`
+
+    async def check_own(self, kinds: tuple[CacheKind, ...], config: Config) -> list[Cache]:
+        """Returns the daemon's own caches. It starts no worker if they were small and local the last time."""
+        cache_user = CacheUser("self", kinds)
+        start = self._workers.start_in_threads if self.are_own_caches_light else self._workers.start
+        async with start(partial(CacheSource, config, [cache_user]), config, target=cache_user.key) as worker:
+            calls = WorkerCalls(worker, config.jit_cache, with_size=True)
+            caches = await self._check_user(calls, cache_user, None) or []
+        self.are_own_caches_light = _are_small_and_local(caches)
+        return [cache for cache in caches if self._matters(cache_user, cache)]
 
     async def check(self, cache_user: CacheUser, config: Config) -> list[Cache]:
         """The caches that this user is known to use."""
@@ -163,6 +180,18 @@ class CacheChecker:
         elif cache.status.exists is False:
             self._seen.discard(key)
         return cache.in_use or bool(cache.status.exists) or key in self._seen
+
+
+def _are_small_and_local(caches: list[Cache]) -> bool:
+    entries = 0
+    for cache in caches:
+        status = cache.status
+        if status.blind or "unresponsive" in status.found or (status.exists and status.entries is None):
+            return False
+        if status.filesystem and status.filesystem not in LOCAL_FILESYSTEMS:
+            return False
+        entries += status.entries or 0
+    return bool(caches) and entries <= MAX_ENTRIES_IN_THREADS
 
 
 def _when_not_located(cache_user: CacheUser, reason: Reason) -> list[Cache]:

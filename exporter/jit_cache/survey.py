@@ -39,6 +39,13 @@ class CacheSurvey(Survey):
     def interval_seconds(self, config: Config) -> float | None:
         return config.jit_cache.interval if config.jit_cache.enabled else None
 
+    def early_seconds(self, config: Config) -> float:
+        """Returns a little over the time between readings, unless an earlier run would start more workers."""
+        settings = config.jit_cache
+        if not self._checker.are_own_caches_light or settings.users or settings.paths or settings.workloads:
+            return 0
+        return min(1.1 * config.sampling.idle_interval, settings.interval / 4)
+
     async def take(self, config: Config) -> Records:
         vendors = {gpu.vendor for gpu in (await self.context.recent_snapshot()).gpus}
         usual = usual_kinds(vendors)
@@ -51,7 +58,7 @@ class CacheSurvey(Survey):
         own, others = await asyncio.gather(
             check_for_a_person(self.context.workers, config, own_kinds)
             if self.context.checks_callers_home
-            else self._checker.check(CacheUser("self", own_kinds), config),
+            else self._checker.check_own(own_kinds, config),
             self._checker.check_together([it for it, reported in by_helper.items() if not reported], config),
         )
         caches = {cache.name: cache for group in (own, *by_helper.values(), *others, workloads) for cache in group}

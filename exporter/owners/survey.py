@@ -6,9 +6,11 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
+from msgspec.structs import replace
+
 from exporter.config import Config
 from exporter.core.snapshot import Snapshot
-from exporter.core.survey import Records, Survey
+from exporter.core.survey import Records, Survey, SurveyContext
 from exporter.owners.kubelet_history import KubeletHistory, with_answer
 from exporter.owners.readings import Allocations, AllocationsBySource, AnswerAfterPodChange, Owner, ProcessOwners
 from exporter.owners.source.cgroups import CgroupSource
@@ -16,50 +18,82 @@ from exporter.owners.source.kubelet import KubeletSource
 from exporter.owners.source.prolog import PrologSource
 from exporter.workers.worker import Outcome
 
-LOOK_SECONDS = 2.0
 MAX_PIDS = 4096
 # A process that cannot be seen, as from a container, seldom comes into view.
 UNSEEN_INTERVALS = 10
 
 
 class ProcessOwnerSurvey(Survey):
-    """Finds the owner of each GPU process. It starts a worker only for new pids, so steady jobs cost nothing.
+    """Finds the owner of each GPU process. It looks up only new pids, so steady jobs cost almost nothing.
 
     When a pod's processes come or go, it has the kubelet asked at once, so that they are not taken for another pod's.
     """
 
     name = "process_owners"
-    _owners: dict[int, Owner]
+    follows_readings = True
     _asked: frozenset[int] = frozenset()
     _retry_at = 0.0
     _pod_uids: Mapping[tuple[str, int | None, int], str] = {}  # by GPU, partition and pid
     _kubelet_answer: Records = ()
 
+    def __init__(self, context: SurveyContext) -> None:
+        super().__init__(context)
+        self._owners: dict[int, Owner] = {}
+        self._unnamed: set[int] = set()  # the pids whose user's name could not be looked up
+
     def settings(self, config: Config) -> object:
         return config.owners
 
     def interval_seconds(self, config: Config) -> float | None:
-        return min(LOOK_SECONDS, config.owners.interval) if config.owners.processes else None
+        return config.owners.interval if config.owners.processes else None
+
+    def without_outdated(self, found: Records, snapshot: Snapshot, config: Config) -> Records:
+        exited = _exited_pids(snapshot, config) & self._owners.keys()
+        if not exited or not found:
+            return found
+        owners, *others = found
+        assert isinstance(owners, ProcessOwners)
+        return ProcessOwners({**owners, **dict.fromkeys(exited)}), *others
 
     async def take(self, config: Config) -> Records:
         snapshot = await self.context.recent_snapshot()
         pids = frozenset(sorted({process.pid for gpu in snapshot.gpus for process in gpu.processes})[:MAX_PIDS])
-        # A driver can go on listing a process that has exited. A GPU that cannot be read keeps its last owners.
-        listed = {process.pid for gpu in snapshot.gpus if gpu.reading for process in gpu.processes}
-        exited = {pid for pid in listed & pids if not os.path.lexists(f"{config.sampling.procfs}/{pid}")}
-        self._owners = {pid: self._owners[pid] for pid in (pids & self._asked) - exited if pid in self._owners}
+        kept = (pids & self._asked) - _exited_pids(snapshot, config)
+        self._owners = {pid: owner for pid, owner in self._owners.items() if pid in kept}
+        self._unnamed &= self._owners.keys()
         unknown = pids - self._owners.keys()
-        if pids - self._asked or (unknown and time.monotonic() > self._retry_at):
-            async with self.context.workers.start(partial(CgroupSource, config), config, one_of_many=True) as worker:
-                outcome = await worker.call(config.owners.timeout, CgroupSource.owners, tuple(sorted(unknown)))
-            self._owners |= outcome.value or {}
-            self._retry_at = time.monotonic() + config.owners.interval * (1 if outcome.failure else UNSEEN_INTERVALS)
+        if (unknown or self._unnamed) and time.monotonic() > self._retry_at:
+            is_answered = await self._look_up(unknown | self._unnamed, config)
+            self._retry_at = time.monotonic() + config.owners.interval * (UNSEEN_INTERVALS if is_answered else 1)
+        elif pids - self._asked and not await self._look_up(unknown, config):
+            self._retry_at = min(self._retry_at, time.monotonic() + config.owners.interval)
         self._asked = pids
         if config.owners.kubelet_socket and self._update_pods(snapshot):
             for record in await self.context.take_now(AllocationSurvey.name):
                 if isinstance(record, AllocationsBySource) and record["kubelet"].answered:
                     self._kubelet_answer = (AnswerAfterPodChange(record["kubelet"]),)
         return ProcessOwners({pid: self._owners.get(pid) for pid in pids}), *self._kubelet_answer
+
+    async def _look_up(self, pids: frozenset[int], config: Config) -> bool:
+        """Records the owners of these processes, and returns True if every lookup answered.
+
+        If a user's name does not come in time, the owner has no user until a later try.
+        """
+        seconds, source = config.owners.timeout, partial(CgroupSource, config)
+        async with self.context.workers.start_in_threads(source, config, one_of_many=True) as worker:
+            outcome = await worker.call(seconds, CgroupSource.owners, tuple(sorted(pids)))
+            owners = outcome.value or {}
+            uids = sorted({owner.uid for owner in owners.values()})
+            answers = await asyncio.gather(*(worker.call(seconds, CgroupSource.user_name, uid) for uid in uids))
+        names = {uid: answer.value for uid, answer in zip(uids, answers, strict=True)}
+        for pid, owner in owners.items():
+            name = names[owner.uid]
+            self._owners[pid] = replace(owner, user=name or "")
+            if name is None:
+                self._unnamed.add(pid)
+            else:
+                self._unnamed.discard(pid)
+        return outcome.failure is None and not self._unnamed
 
     def _update_pods(self, snapshot: Snapshot) -> bool:
         """Records the pod of each listed process, and returns True if any pod has come to a device or left it.
@@ -101,6 +135,15 @@ class AllocationSurvey(Survey):
         if "kubelet" in by_source and config.kubernetes.node_conditions:
             self._history = with_answer(self._history, by_source["kubelet"], time.monotonic())
         return by_source, self._history
+
+
+def _exited_pids(snapshot: Snapshot, config: Config) -> set[int]:
+    """Returns the processes that a driver still lists though they have exited. An unread GPU keeps its last ones."""
+    listed: set[int] = set()
+    for gpu in snapshot.gpus:
+        if gpu.reading:
+            listed.update(process.pid for process in gpu.processes)
+    return {pid for pid in listed if not os.path.lexists(f"{config.sampling.procfs}/{pid}")}
 
 
 def _pods_on_devices(pod_uids: Mapping[tuple[str, int | None, int], str]) -> set[tuple[str, int | None, str]]:

@@ -13,6 +13,7 @@ from exporter.base.waiting import comes_true
 from exporter.config import Config
 from exporter.workers.pool import WorkerPool
 from exporter.workers.protocol import Call
+from exporter.workers.threads import ThreadWorker
 from exporter.workers.worker import Outcome, P, S, T, Worker, WorkerSpec
 
 MAX_AT_ONCE = 4
@@ -65,6 +66,7 @@ class OneShotWorkers:
         self._abandoned: dict[tuple[str, Call], Worker[Any]] = {}
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
         self._in_driver: list[Worker[Any]] = []
+        self._stuck_threads: dict[object, set[asyncio.Future[Any]]] = {}  # by the class of their source
 
     @property
     def pids_in_driver(self) -> list[int]:
@@ -109,6 +111,18 @@ class OneShotWorkers:
                 if worker := one_shot.worker:
                     self._abandoned |= {(task, call): worker for call in worker.stuck_calls()}
                     self.pool.stop(worker, config.sampling.kill_after if in_driver else KILL_AFTER_SECONDS)
+
+    @asynccontextmanager
+    async def start_in_threads(
+        self, source: partial[S], config: Config, *, target: str = "", one_of_many: bool = False
+    ) -> AsyncIterator[OneShotWorker[S] | ThreadWorker[S]]:
+        """Gives threads of this process for a quick source, or a worker while one of its earlier threads is stuck."""
+        stuck = self._stuck_threads.setdefault(source.func, set())
+        if stuck:
+            async with self.start(source, config, target=target, one_of_many=one_of_many) as worker:
+                yield worker
+        else:
+            yield ThreadWorker(source, stuck)
 
     async def run(
         self, source: partial[S], config: Config, seconds: float, method: Callable[[S], T], target: str = ""

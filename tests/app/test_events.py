@@ -1,6 +1,8 @@
 """A fault event brings the verdict with no scraper and no reading."""
 
+import asyncio
 import os
+import select
 
 import pytest
 
@@ -8,7 +10,7 @@ from exporter.config import Config
 from exporter.core.gpu import XidsSeen
 from exporter.health.kernel_log import KernelLog
 from exporter.health.service import HealthService
-from tests.rigs.exporter import eventually
+from tests.rigs.exporter import PATIENCE_SECONDS, eventually
 from tests.rigs.files import put
 from tests.rigs.nvidia.node import NvidiaNode
 
@@ -85,6 +87,26 @@ def test_the_kernel_log_has_news_once_a_file_appears_grows_or_is_replaced(tmp_pa
         assert not log.may_have_news()
         change()
         assert log.may_have_news()
+
+
+def test_a_device_wakes_its_reader_for_each_line_and_not_because_its_writer_has_left(tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "log")
+    monkeypatch.setattr("exporter.health.kernel_log.poll_in_thread", None)
+
+    async def follow():
+        log = KernelLog(str(tmp_path / "log"))
+        log.read_batch()
+        with select.epoll() as watcher:
+            for line in (b"one", b"two"):
+                waiting = asyncio.create_task(log.wait_for_news(watcher))
+                await asyncio.wait([waiting], timeout=0.05)
+                assert not waiting.done()
+                (tmp_path / "log").write_bytes(line + b"\n")
+                await asyncio.wait_for(waiting, PATIENCE_SECONDS)
+                assert log.read_batch().lines == (line,)
+        log.close()
+
+    asyncio.run(follow())
 
 
 def test_a_device_has_news_while_it_has_something_to_read(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import shutil
 import time
 from signal import SIGKILL, SIGTERM
 
@@ -41,11 +42,14 @@ class AmdMachine(Machine):
     def fail_everywhere(self, address, fault):
         self.faults |= {("amdsmi", address): fault, ("sysfs", address): fault}
 
-    def start(self, backend="auto"):
+    def start(self, backend="auto", nvidia=False):
         sampling = Sampling(deadline=DEADLINE, terminate_after=60, max_backoff=60, sysfs=str(self._sysfs))
-        config = Config(sampling=sampling, amd=Amd(backend=backend), nvidia=Nvidia(enabled=False))
+        config = Config(sampling=sampling, amd=Amd(backend=backend), nvidia=Nvidia(enabled=nvidia))
         self._inventory = Inventory(config)
         self._reader = GpuReader(config, self._inventory, WorkerPool(), lambda *_: None, simulated=False)
+        self._reader.scan_bus()
+
+    def scan_bus(self):
         self._reader.scan_bus()
 
     async def read(self, patience=math.inf):
@@ -179,3 +183,28 @@ async def test_a_library_that_keeps_failing_a_gpu_is_restarted_at_doubling_inter
     assert await machine.sources_over(3000) == [["amdsmi", "error", "amdsmi"]]
     minutes = [int(process.started_at - machine.processes[0].started_at) // 60 for process in machine.processes]
     assert minutes == [0, 1, 3, 7, 15, 31, 47]
+
+
+@simulated
+async def test_nvml_is_not_started_on_an_amd_node_until_an_nvidia_gpu_appears(machine, tmp_path):
+    machine.start(nvidia=True)
+    await machine.sources_over(120)
+    assert [process.name for process in machine.processes] == ["amdsmi"]
+    pci_device(tmp_path, "0000:99:00.0", "0x10de", "0x030200", "nvidia", "0x2330")
+    machine.faults["nvml",] = 1
+    machine.scan_bus()
+    assert (await machine.read()).gpus[-1].source == "nvml"
+
+
+@simulated
+async def test_nvml_is_tried_again_while_the_bus_shows_no_gpu(machine, tmp_path):
+    for address in GPUS:
+        device = tmp_path / "bus/pci/devices" / address
+        shutil.rmtree(device.resolve())
+        device.unlink(missing_ok=True)
+    machine.faults["nvml", None] = Failure("no_driver")
+    machine.start(nvidia=True)
+    await machine.sources_over(120)
+    machine.faults = {("nvml",): 1, ("nvml", 0): {FIRST: "nvidia"}}
+    await asyncio.sleep(60)
+    assert [gpu.source for gpu in (await machine.read()).gpus] == ["nvml"]

@@ -6,6 +6,7 @@ import os
 import struct
 import threading
 import time
+import weakref
 from typing import NamedTuple
 
 FLOCK = struct.Struct("hhqqi4x")
@@ -32,6 +33,7 @@ class LockTable:
             self._descriptor = os.open(f"{procfs}/locks", os.O_RDONLY)
         except OSError:
             self._descriptor = os.open(os.devnull, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
 
     def waiters(self, devices: set[int], inode: int) -> set[str] | None:
         """The pids that wait for a lock on the file, or None if the table has no lock on it at all."""

@@ -70,21 +70,23 @@ def user_name(uid: str) -> str:
 
 
 class CgroupSource:
-    """Finds the owners of processes in a worker, since looking up a user's name can hang."""
+    """Finds the owners of processes and the names of users. Either can hang, so each is a call of its own."""
 
     def __init__(self, config: Config) -> None:
         self._procfs, self._sysfs = config.sampling.procfs, config.sampling.sysfs
 
     def owners(self, pids: tuple[int, ...]) -> dict[int, Owner]:
-        """A process that has exited, or cannot be seen from here, is left out."""
+        """Returns each process's owner, without the user's name. One that has exited or is hidden is left out."""
         # The drivers give the host's pids, and in a container's own /proc those are other processes.
         if not sees_host_processes(self._procfs):
             return {}
         return {pid: owner for pid in pids if (owner := self._owner(pid))}
 
+    def user_name(self, uid: str) -> str:
+        return user_name(uid)
+
     def _owner(self, pid: int) -> Owner | None:
         owner = owner_in_cgroups(optional_text(f"{self._procfs}/{pid}/cgroup"), self._sysfs, self._procfs)
         if not (status := re.search(r"(?m)^Uid:\s+([0-9]+)", optional_text(f"{self._procfs}/{pid}/status"))):
             return None
-        uid = owner.uid or status[1]
-        return replace(owner, user=user_name(uid), uid=uid)
+        return replace(owner, uid=owner.uid or status[1])

@@ -102,7 +102,7 @@ class Amd(Section, frozen=True):
     enabled: Annotated[bool, about("Whether AMD GPUs are read and expected.")] = True
     backend: Annotated[
         Literal["auto", "amdsmi", "sysfs"],
-        about("`auto` uses AMD SMI, and [sysfs when that fails](gpus.md#amd). The other two use one source alone."),
+        about("`auto` takes each value from [sysfs or AMD SMI](gpus.md#amd). The other two have no fallback."),
     ] = "auto"
     rocm_path: Annotated[
         AbsolutePath | None,

@@ -21,8 +21,8 @@ from exporter.gpus.vendor_tool import Values
 
 NVML = BackendSpec("nvml", nvml_source, queues_xids=True, keeps_answers=True)
 # AMD SMI is not thread-safe before ROCm 7.2.
-AMDSMI = BackendSpec("amdsmi", amdsmi_source, one_thread=True)
-AMD_SYSFS = BackendSpec("sysfs", sysfs_source)
+AMDSMI = BackendSpec("amdsmi", amdsmi_source, one_thread=True, keeps_answers=True)
+AMD_SYSFS = BackendSpec("sysfs", sysfs_source, keeps_answers=True)
 AMD_BACKENDS = {"auto": (AMDSMI, AMD_SYSFS), "amdsmi": (AMDSMI,), "sysfs": (AMD_SYSFS,)}
 
 

@@ -209,9 +209,9 @@ def amdsmi_get_gpu_metrics_info(handle):
     ("version", "code", "served_by"),
     [
         ("1.5", AS_IN_6_2, "amdsmi"),
-        ("1.7", AS_IN_6_2, "sysfs"),
-        ("1.9", "del amdsmi_get_gpu_bad_page_info", "sysfs"),
-        ("1.9", "def amdsmi_get_gpu_metrics_info(handle): raise AmdSmiLibraryException(43)", "sysfs"),
+        ("1.7", AS_IN_6_2, "amdsmi"),
+        ("1.9", "del amdsmi_get_gpu_bad_page_info", "amdsmi"),
+        ("1.9", "def amdsmi_get_gpu_metrics_info(handle): raise AmdSmiLibraryException(43)", "amdsmi"),
         ("1.9", "def amdsmi_get_gpu_device_bdf(handle): return '0000:00:00.0'", "sysfs"),
     ],
     ids=["old shape", "old shape and new table", "missing call", "rejected table", "no render nodes"],
@@ -223,12 +223,36 @@ def test_an_older_binding_loses_no_series(make_node, version, code, served_by):
     assert hardware_series(page) == hardware_series(node.read(amd={"backend": "sysfs"}))
 
 
+# A binding whose counters differ from those in the files, which shows where each value came from.
+GIVES_OTHER_COUNTERS = """
+_ask = amdsmi_get_gpu_metrics_info
+def amdsmi_get_gpu_metrics_info(handle):
+    return _ask(handle) | {"xgmi_read_data_acc": [7] * 8}
+def amdsmi_get_gpu_ecc_count(handle, block):
+    return {"correctable_count": 5, "uncorrectable_count": 0}
+"""
+
+
+def test_xgmi_counters_and_ecc_come_from_the_library_when_it_is_the_chosen_backend(mi300x):
+    rocm_path = prefix_with_binding(mi300x, appending(GIVES_OTHER_COUNTERS))
+    page = mi300x.read(amd={"backend": "amdsmi", "rocm_path": rocm_path})
+    assert {sample.value for sample in page.find("link_receive_bytes_total")} == {7 * 1024}
+    assert {sample.value for sample in page.find("ecc_errors_total", block="xgmi_wafl", severity="corrected")} == {5}
+
+
+def test_a_chosen_binding_that_predates_the_table_is_named(make_node):
+    node = make_node(AmdNode, "1.7", library=True)
+    page = node.read(amd={"backend": "amdsmi", "rocm_path": prefix_with_binding(node, appending(AS_IN_6_2))})
+    assert len(page.find("gpu_missing_info", part="table", reason="unknown_table")) == 8
+
+
 # A binding that can still read the table once its version is one that the exporter does not know.
 KNOWS_A_NEWER_TABLE = """
-_ask, _tables = amdsmi_get_gpu_metrics_info, {}
+_ask, _list, _tables = amdsmi_get_gpu_metrics_info, amdsmi_get_processor_handles, {}
+def amdsmi_get_processor_handles():
+    _tables.update({handle.value: _ask(handle) for handle in _list()})
+    return _list()
 def amdsmi_get_gpu_metrics_info(handle):
-    if handle.value not in _tables:
-        _tables[handle.value] = _ask(handle)
     return _tables[handle.value]
 """
 

@@ -78,7 +78,7 @@ def test_running_out_of_file_descriptors_is_the_exporters_own_failure(mi300x_sys
     def refuse(*_):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr("exporter.base.sysfs.open", refuse, raising=False)
+    monkeypatch.setattr("os.open", refuse)
     with pytest.raises(SourceError) as raised:
         read_in_process(mi300x_sysfs, mi300x_sysfs.addresses[0])
     assert raised.value.failure.origin == "exporter"

@@ -81,7 +81,7 @@ def test_the_page_agrees_with_the_real_amd_smi(mi300x):
     assert theirs["ecc_errors_total xgmi_wafl uncorrected"] == theirs["gpu_bad_pages retired"] == 2
     assert (theirs["link_up xgmi 2"], theirs["gpu_bad_pages pending"]) == (0, 1)
     assert "link_info xgmi 3 gpu1" in document["gpus"][0]["series"]
-    assert document["calls"]["amdsmi"]["amdsmi_get_gpu_metrics_info"]["calls"] == 5
+    assert document["calls"]["amdsmi"]["gpu_metrics"]["calls"] == 5
 
 
 def test_a_racks_cluster_uuid_is_left_out(make_node):

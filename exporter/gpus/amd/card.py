@@ -1,14 +1,17 @@
 """Builds one card's reading, in the same way whichever backend supplies the values."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from exporter.base import units
-from exporter.base.records import SourceError
-from exporter.base.sysfs import ReadError, link_name, names_in, optional_text, read_int, read_text
+from exporter.base.records import Failure, SourceError
+from exporter.base.sysfs import ReadError, link_name, names_in, optional_text, read_attribute, read_int, read_text
 from exporter.config import Config
 from exporter.core.gpu import Gpu, GpuProcess, HostMemory, Memory, Partition
 from exporter.gpus.amd import identity, xgmi
@@ -16,6 +19,7 @@ from exporter.gpus.amd.dies import partition_utilization, read_dies
 from exporter.gpus.amd.files import HWMON_LIMITS, PAGE_STATES, CardFiles
 from exporter.gpus.amd.gtt import read_gtt
 from exporter.gpus.amd.table import ApuTableError, Table
+from exporter.gpus.kept import KeptAnswers
 from exporter.gpus.source import Parts, checked_memory, require_signs_of_life
 
 TEMPERATURES = {"core": "temperature_edge", "hotspot": "temperature_hotspot", "memory": "temperature_mem"}
@@ -47,6 +51,15 @@ PCIE_GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
 NO_TABLE = Table((0, 0), {})
 
 
+class Limits(NamedTuple):
+    """The limits that a card's hardware and firmware set, with the reasons why any are missing."""
+
+    temperature_celsius: dict[tuple[str, str], float]
+    pcie_generation: int | None
+    pcie_width_lanes: int | None
+    gaps: dict[str, Failure]
+
+
 def is_asleep(device: str) -> bool:
     return _runtime_status(device) in ("suspended", "suspending")
 
@@ -55,21 +68,29 @@ def _runtime_status(device: str) -> str:
     return optional_text(f"{device}/power/runtime_status")
 
 
-def require_driver(device: str) -> None:
+def require_driver(device: str) -> tuple[int, int]:
+    """Raises unless the card is bound to amdgpu. Returns a value that changes each time that it is bound again."""
+    if (driver := link_name(f"{device}/driver")) == "amdgpu":
+        with suppress(OSError):
+            link = os.lstat(f"{device}/driver")
+            return link.st_ino, link.st_ctime_ns
+        driver = ""
     try:
         Path(device, "vendor").stat()
     except FileNotFoundError:
         raise SourceError("lost", "it is no longer on the PCI bus") from None
     except OSError as error:
         raise SourceError.from_os_error(error, device) from None
-    if (driver := link_name(f"{device}/driver")) != "amdgpu":
-        raise SourceError("not_found", f"it is bound to {driver or 'no driver'}, not to amdgpu")
+    raise SourceError("not_found", f"it is bound to {driver or 'no driver'}, not to amdgpu")
 
 
 class Card:
-    """Reads one AMD card, and keeps what seldom changes: its identity, its XGMI peers and its partitions."""
+    """Reads one AMD card, and keeps what seldom changes: its identity, XGMI peers, partitions and limits."""
 
-    def __init__(self, config: Config, address: str, values: CardFiles) -> None:
+    def __init__(
+        self, config: Config, address: str, values: CardFiles, driver_link: tuple[int, int], clock: Callable[[], float]
+    ) -> None:
+        self.driver_link = driver_link  # from `require_driver`
         self._sysfs = config.sampling.sysfs
         self._slot_order = config.amd.slot_order
         self._address = address
@@ -84,9 +105,11 @@ class Card:
         self._node_ids: list[str] = []
         self._peers: dict[int, str] = {}
         self._partitions: tuple[Partition, ...] = ()
+        self._kept = KeptAnswers(clock)
+        self._energy_accumulator = 0
 
-    def read(self) -> Gpu:
-        require_driver(self._device)
+    def read(self, times_told_to_forget: int) -> Gpu:
+        """Returns a reading. The limits are read again if the count has changed since the last one."""
         if is_asleep(self._device):
             return Gpu(self._identity, suspended=True)
         if not self._identity.architecture:
@@ -95,7 +118,7 @@ class Card:
         if not (self._peers and all(self._peers.values())):
             self._peers = xgmi.read_peers(self._device)
         try:
-            gpu = require_signs_of_life(self._read_awake())
+            gpu = require_signs_of_life(self._read_awake(times_told_to_forget))
         except SourceError:
             # Linux 7.2 fails the reads of a card that has fallen asleep since the look above, or is still waking.
             if is_asleep(self._device) or _runtime_status(self._device) == "resuming":
@@ -125,7 +148,7 @@ class Card:
             parts.record_gap("table", error)
             return NO_TABLE
 
-    def _read_awake(self) -> Gpu:
+    def _read_awake(self, times_told_to_forget: int) -> Gpu:
         parts, values = Parts(), self._values
         table = self._read_table(parts)
         order = xgmi.slot_order(self._slot_order, table, self._module_version)
@@ -159,6 +182,8 @@ class Card:
         power_limit = parts.one("power_limit", lambda: units.watts(values.power_limit_watts()))
         memory = parts.one("memory", self._memory)
         partitions = parts.one("partitions", self._read_partitions) or ()
+        limits = self._current_limits(table, temperatures, (times_told_to_forget, partitions))
+        parts.gaps |= limits.gaps
         sums_memory = self._wants_partition_memory and bool(partitions)
         processes = self._read_processes() if self._wants_processes or sums_memory else ()
         dies = read_dies(parts, table, partitions)
@@ -175,11 +200,7 @@ class Card:
             dies=dies,
             utilization_ratio=parts.each("utilization", list(ACTIVITIES), utilization),
             temperature_celsius=temperatures,
-            temperature_limit_celsius=parts.each(
-                "temperature_limit",
-                product(temperatures, HWMON_LIMITS),
-                lambda which: units.celsius(values.temperature_limit_celsius(*which)),
-            ),
+            temperature_limit_celsius=limits.temperature_celsius,
             fan_speed_ratio=parts.one("fan", lambda: units.ratio(values.fan_percent())),
             power_watts=parts.one("power", power),
             power_limit_watts=power_limit,
@@ -195,15 +216,39 @@ class Card:
             fatal_errors=values.fatal_errors(),
             pcie_generation=parts.one("pcie_link", lambda: _generation(table.number("pcie_link_speed") / 10)),
             pcie_width_lanes=parts.one("pcie_link", lambda: units.lanes(table.number("pcie_link_width"))),
-            pcie_max_generation=parts.one("pcie_max", self._pcie_max_generation),
-            pcie_max_width_lanes=parts.one("pcie_max", lambda: units.lanes(read_int(f"{self._device}/max_link_width"))),
+            pcie_max_generation=limits.pcie_generation,
+            pcie_max_width_lanes=limits.pcie_width_lanes,
             pcie_errors_total=parts.each("pcie_errors", list(PCIE_ERRORS), pcie_errors),
             links=xgmi.read_links(parts, table, self._peers, order, virtual=self._virtual),
             xgmi_bytes_total=xgmi.read_totals(parts, table),
         )
 
+    def _current_limits(self, table: Table, sensors: Iterable[str], circumstances: object) -> Limits:
+        """Returns the limits, which are kept for a minute unless the card is reset or `circumstances` change."""
+        energy = table.get("energy_accumulator") or 0
+        if energy < self._energy_accumulator:
+            self._kept.forget()
+        self._energy_accumulator = energy
+        return self._kept.get(
+            "limits",
+            lambda: self._read_limits(sensors),
+            stamp=(circumstances, *sensors),
+            keep_if=lambda limits: all(gap.reason == "unsupported" for gap in limits.gaps.values()),
+        )
+
+    def _read_limits(self, sensors: Iterable[str]) -> Limits:
+        parts = Parts()
+        temperatures = parts.each(
+            "temperature_limit",
+            product(sensors, HWMON_LIMITS),
+            lambda which: units.celsius(self._values.temperature_limit_celsius(*which)),
+        )
+        generation = parts.one("pcie_max", self._pcie_max_generation)
+        width = parts.one("pcie_max", lambda: units.lanes(read_int(f"{self._device}/max_link_width")))
+        return Limits(temperatures, generation, width, parts.gaps)
+
     def _memory(self) -> Memory:
-        total, used = self._values.vram_bytes()
+        total, used = self._values.vram_bytes(is_apu=self._is_mi300a or self._identity.is_integrated)
         return checked_memory(total, total - used, used)
 
     def _host_memory(self, vram: Memory | None) -> HostMemory:
@@ -231,8 +276,11 @@ class Card:
         processes = []
         for pid in pids:
             for number, node_id in enumerate(self._node_ids):
-                used = optional_text(f"{folder}/{pid}/vram_{node_id}")
-                if used.isdecimal() and int(used):
+                try:
+                    used = read_attribute(f"{folder}/{pid}/vram_{node_id}").strip()
+                except SourceError:
+                    continue
+                if used.isdigit() and int(used):
                     processes.append(GpuProcess(int(pid), int(used), number if self._partitions else None))
         return tuple(processes)
 

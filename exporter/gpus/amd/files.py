@@ -5,9 +5,10 @@ Two files are never read: `xgmi_error`, which a read clears, and `pcie_bw`, whic
 
 import re
 from collections import Counter
+from functools import lru_cache
 
 from exporter.base.records import SourceError
-from exporter.base.sysfs import ReadError, names_in, optional_text, read_bytes, read_int, read_text
+from exporter.base.sysfs import ReadError, names_in, optional_text, read_attribute, read_bytes, read_int, read_text
 from exporter.gpus.amd.table import Table, parse_table
 from exporter.gpus.source import first_supported
 
@@ -16,6 +17,7 @@ HWMON_LIMITS = {"slowdown": "crit", "shutdown": "emergency"}
 BUSY_FILES = {"compute": "gpu_busy_percent", "memory": "mem_busy_percent"}
 SEVERITIES = {"ce": "corrected", "ue": "uncorrected", "de": "deferred"}
 PAGE_STATES = {"R": "retired", "P": "pending", "F": "failed"}
+FATAL_ERRORS = re.compile(r"(?m)^Fatal Error: count:(\d{1,18}),")
 
 
 class CardFiles:
@@ -48,7 +50,7 @@ class CardFiles:
                 return False
         return silent
 
-    def vram_bytes(self) -> tuple[int, int]:
+    def vram_bytes(self, *, is_apu: bool) -> tuple[int, int]:
         """Returns the total and the used bytes."""
         return read_int(f"{self.device}/mem_info_vram_total"), read_int(f"{self.device}/mem_info_vram_used")
 
@@ -78,19 +80,13 @@ class CardFiles:
 
     def ecc_files(self) -> dict[str, str]:
         """Returns the file for each block that counts errors. Some drivers name them `aca_<block>`."""
-        matches = (re.fullmatch(r"aca_(\w+)|(\w+)_err_count", name) for name in names_in(f"{self.device}/ras"))
-        return {match[1] or match[2]: match[0] for match in matches if match}
+        return _ecc_files(tuple(names_in(f"{self.device}/ras")))
 
     def ecc_counts(self, block: str, file: str) -> dict[str, int]:
-        text = read_text(f"{self.device}/ras/{file}")
-        counts = {SEVERITIES[kind]: int(number) for kind, number in re.findall(r"(?m)^([cud]e): (\d{1,20})$", text)}
-        if not counts.keys() >= {"corrected", "uncorrected"}:
-            # While RAS is unavailable, as during a reset, the file holds a sentence.
-            raise SourceError("error", f"the {block} error counts are unavailable: {text[:60]!r}")
-        return counts
+        return _ecc_counts(block, read_attribute(f"{self.device}/ras/{file}"))
 
     def fatal_errors(self) -> int | None:
-        match = re.search(r"(?m)^Fatal Error: count:(\d{1,18}),", optional_text(f"{self.device}/ras/event_state"))
+        match = FATAL_ERRORS.search(optional_text(f"{self.device}/ras/event_state"))
         return int(match[1]) if match else None
 
     def bad_pages(self) -> Counter[str]:
@@ -98,3 +94,20 @@ class CardFiles:
         if any(line[-1:] not in PAGE_STATES for line in lines):
             raise SourceError("garbage", "gpu_vram_bad_pages has a line with no known state")
         return Counter(PAGE_STATES[line[-1]] for line in lines)
+
+
+# The files are read at every reading. Only the parsing is saved, for as long as their content stays the same.
+@lru_cache
+def _ecc_files(names: tuple[str, ...]) -> dict[str, str]:
+    matches = (re.fullmatch(r"aca_(\w+)|(\w+)_err_count", name) for name in names)
+    return {match[1] or match[2]: match[0] for match in matches if match}
+
+
+@lru_cache
+def _ecc_counts(block: str, content: bytes) -> dict[str, int]:
+    text = content.decode(errors="replace").strip()
+    counts = {SEVERITIES[kind]: int(number) for kind, number in re.findall(r"(?m)^([cud]e): (\d{1,20})$", text)}
+    if not counts.keys() >= {"corrected", "uncorrected"}:
+        # While RAS is unavailable, as during a reset, the file holds a sentence.
+        raise SourceError("error", f"the {block} error counts are unavailable: {text[:60]!r}")
+    return counts

@@ -13,7 +13,7 @@ from exporter.base.records import Reason, SourceError
 from exporter.gpus.amd.dies import DIE_FIELDS
 from exporter.gpus.amd.files import CardFiles
 from exporter.gpus.amd.table import Table
-from exporter.gpus.amd.xgmi import TRAFFIC_FIELDS
+from exporter.gpus.amd.xgmi import TRAFFIC_FIELDS, has_totals
 
 STATUS_REASONS: dict[object, Reason] = {2: "unsupported", 10: "no_permission", 34: "no_driver", 43: "unknown_table"}
 SENSORS = {"core": "EDGE", "hotspot": "HOTSPOT", "memory": "VRAM"}
@@ -24,9 +24,6 @@ PAGE_STATES = {0: "retired", 1: "pending", 2: "failed"}
 NEWEST_FIELDS = {(1, 6): "accumulation_counter", (1, 7): "xgmi_link_status"}
 # The library rescales the first, which would look like movement when sysfs takes over. The second it makes a bool.
 FIELDS_FROM_THE_FILE = ("firmware_timestamp", "indep_throttle_status")
-# AMD SMI 27.1 misreads the dies of every partition but the first in table 1.8, and it pads one XGMI total to eight
-# ports. The library's values for these are used only in a table that the exporter cannot parse.
-FIELDS_BETTER_FROM_THE_FILE = (*DIE_FIELDS, *TRAFFIC_FIELDS)
 
 
 def call(amdsmi: ModuleType, name: str, *arguments: object) -> Any:
@@ -40,8 +37,11 @@ def call(amdsmi: ModuleType, name: str, *arguments: object) -> Any:
         raise SourceError(reason, f"{name}: {' '.join(str(error).split())}") from None
 
 
-class CardLibrary(CardFiles):
-    """Reads one card's values through AMD SMI, and from sysfs where the library has no reliable call."""
+class CardFilesAndLibrary(CardFiles):
+    """Reads one card's values from sysfs, and asks AMD SMI only for what the exporter cannot take from there.
+
+    The library reads the same files, at several times the cost.
+    """
 
     def __init__(self, device: str, amdsmi: ModuleType, handle: object) -> None:
         super().__init__(device)
@@ -52,25 +52,37 @@ class CardLibrary(CardFiles):
         return call(self._amdsmi, name, self._handle, *arguments)
 
     def table(self) -> Table:
-        """Returns the library's metrics table.
+        """Returns the metrics table from its file, or from the library if the exporter does not know its version."""
+        return self._file_table() or self._library_table()
 
-        The file is read first, since the library's statuses do not tell a failed card from one that it cannot read.
+    def vram_bytes(self, *, is_apu: bool) -> tuple[int, int]:
+        # The library makes up an APU's VRAM from the KFD topology where the driver's files have none.
+        if is_apu:
+            return self._library_vram_bytes()
+        return super().vram_bytes(is_apu=is_apu)
+
+    def _file_table(self) -> Table | None:
+        """Returns the table from its file, or None if the exporter does not know its version.
+
+        The file is always read, since the library's statuses do not tell a failed card from one that it cannot read.
         """
         try:
-            from_file = super().table().values
+            return super().table()
         except SourceError as error:
             if error.failure.reason != "unknown_table":
                 raise
-            from_file = {}
+            return None
+
+    def _library_table(self) -> Table:
         try:
-            table = self._library_table()
+            version, fields = self._library_fields()
         except SourceError as error:
             reason = "error" if error.failure.reason == "unsupported" else error.failure.reason
             raise SourceError(reason, error.failure.detail, "exporter") from None
-        names = FIELDS_FROM_THE_FILE + FIELDS_BETTER_FROM_THE_FILE if from_file else FIELDS_FROM_THE_FILE
-        return Table(table.version, table.values | {name: from_file.get(name, ()) for name in names})
+        return Table(version, {name: _numbers(fields[name]) for name in fields if name not in FIELDS_FROM_THE_FILE})
 
-    def _library_table(self) -> Table:
+    def _library_fields(self) -> tuple[tuple[int, int], dict[str, object]]:
+        """Returns the table's version and its fields, as the binding gives them."""
         fields = self._call("amdsmi_get_gpu_metrics_info")
         header = {key.removeprefix("common_header."): value for key, value in fields.items()}
         if "format_revision" not in header:
@@ -82,11 +94,30 @@ class CardLibrary(CardFiles):
         for since, field in NEWEST_FIELDS.items():
             if version >= since and field not in fields:
                 raise SourceError("unknown_table", f"the binding predates gpu_metrics {since[0]}.{since[1]}")
-        return Table(version, {name: _numbers(value) for name, value in fields.items()})
+        return version, fields
 
-    def vram_bytes(self) -> tuple[int, int]:
+    def _library_vram_bytes(self) -> tuple[int, int]:
         vram = self._amdsmi.AmdSmiMemoryType.VRAM
         return self._call("amdsmi_get_gpu_memory_total", vram), self._call("amdsmi_get_gpu_memory_usage", vram)
+
+
+class CardLibrary(CardFilesAndLibrary):
+    """Reads one card's values through AMD SMI, and from sysfs where the library has no reliable call."""
+
+    def table(self) -> Table:
+        """Returns the library's metrics table, with the file's values for the fields that the library gets wrong."""
+        from_file = self._file_table()
+        table = self._library_table()
+        if from_file is None:
+            return table
+        # AMD SMI 27.1 misreads the dies of every partition but the first in table 1.8.
+        names = [*FIELDS_FROM_THE_FILE, *DIE_FIELDS]
+        if has_totals(from_file):
+            names += TRAFFIC_FIELDS  # The library pads one XGMI total to eight ports.
+        return Table(table.version, table.values | {name: from_file.values.get(name, ()) for name in names})
+
+    def vram_bytes(self, *, is_apu: bool) -> tuple[int, int]:
+        return self._library_vram_bytes()
 
     def temperature_limit_celsius(self, sensor: str, limit: str) -> float:
         which = self._amdsmi.AmdSmiTemperatureType[SENSORS[sensor]], self._amdsmi.AmdSmiTemperatureMetric[LIMITS[limit]]

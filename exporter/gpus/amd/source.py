@@ -1,5 +1,7 @@
 """The two AMD sources."""
 
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,17 +13,19 @@ from exporter.gpus.amd import identity
 from exporter.gpus.amd.binding import load_binding
 from exporter.gpus.amd.card import Card, is_asleep, require_driver
 from exporter.gpus.amd.files import CardFiles
-from exporter.gpus.amd.library import CardLibrary, call
+from exporter.gpus.amd.library import CardFilesAndLibrary, CardLibrary, call
 from exporter.gpus.source import GpuSource
 
 
 class SysfsSource(GpuSource):
     """Reads AMD GPUs from the amdgpu driver's files. It needs no ROCm."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, clock: Callable[[], float] = time.monotonic) -> None:
         self._config = config
+        self._clock = clock
         self._sysfs = config.sampling.sysfs
         self._cards: dict[str, Card] = {}
+        self._times_told_to_forget = 0  # a count, so that a card that is being read does not miss it
 
     def open(self) -> Driver:
         if not Path(self._sysfs, "bus/pci/drivers/amdgpu").is_dir():
@@ -34,12 +38,15 @@ class SysfsSource(GpuSource):
     def read(self, address: str) -> Gpu:
         # A card that fails is set up afresh next time: it may come back with another hwmon folder or driver.
         card = self._cards.pop(address, None)
-        if card is None:
-            require_driver(self._device(address))
-            card = Card(self._config, address, self._values(address))
-        reading = card.read()
+        driver_link = require_driver(self._device(address))
+        if card is None or card.driver_link != driver_link:
+            card = Card(self._config, address, self._values(address), driver_link, self._clock)
+        reading = card.read(self._times_told_to_forget)
         self._cards[address] = card
         return reading
+
+    def forget_answers(self) -> None:
+        self._times_told_to_forget += 1
 
     def _device(self, address: str) -> str:
         return f"{self._sysfs}/bus/pci/devices/{address}"
@@ -49,7 +56,7 @@ class SysfsSource(GpuSource):
 
 
 class AmdSmiSource(SysfsSource):
-    """Reads AMD GPUs through the AMD SMI library."""
+    """Reads AMD GPUs through AMD SMI. With `amd.backend: auto`, the library reads only what sysfs cannot give."""
 
     def open(self) -> Driver:
         driver_version = super().open().driver_version
@@ -73,4 +80,5 @@ class AmdSmiSource(SysfsSource):
         if address not in self._handles:
             # Without access to /dev/dri, 6.x libraries give every GPU the address 0000:00:00.0.
             raise SourceError("not_found", "AMD SMI does not list it; check access to /dev/dri and /dev/kfd")
-        return CardLibrary(self._device(address), self._amdsmi, self._handles[address])
+        kind = CardLibrary if self._config.amd.backend == "amdsmi" else CardFilesAndLibrary
+        return kind(self._device(address), self._amdsmi, self._handles[address])

@@ -7,11 +7,13 @@ backends produce the same Table. A value of all ones means "not reported", and i
 import math
 import struct
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 from exporter.base.records import SourceError
 
 HEADER = struct.Struct("<HBB")
+TAG = struct.Struct("<Q")
 
 # Each field is `name:type`, or `name:type*count`, in C's natural alignment. A layout ends at the last field in use.
 _SENSORS = """
@@ -92,6 +94,19 @@ class Table:
         return values[slot] if slot < len(values) else None
 
 
+class Array(NamedTuple):
+    """The shape of one field, and the value that means "not reported" in it."""
+
+    layout: struct.Struct
+    all_ones: int
+
+    def unpack(self, data: bytes, offset: int) -> tuple[int | None, ...]:
+        values = self.layout.unpack_from(data, offset)
+        if self.all_ones not in values:
+            return values
+        return tuple([None if value == self.all_ones else value for value in values])
+
+
 def parse_table(data: bytes) -> Table:
     try:
         size, major, minor = HEADER.unpack_from(data)
@@ -120,7 +135,7 @@ def slots_in_use(values: tuple[int | None, ...]) -> int:
 
 def _fixed_values(data: bytes, version: tuple[int, int]) -> Values:
     fields, end = _offsets(FIXED_LAYOUTS[version], HEADER.size)
-    values = {name: _unpack(data, offset, code, length) for name, offset, code, length in fields}
+    values = {name: _array(code, length).unpack(data, offset) for name, offset, code, length in fields}
     # The first drivers with table 1.6 end it before the records, and have padding in place of their count.
     if version in PARTITION_LAYOUTS and (partition_count := values["num_partition"][0]):
         die_count = slots_in_use(values["current_gfxclks"])
@@ -136,8 +151,9 @@ def _die_values(records: bytes, layout: str, partition_count: int, die_count: in
     values: Values = {}
     for name, offset, code, _ in fields:
         values[name] = ()
+        array = _array(code, dies_in_partition)
         for partition in range(partition_count):
-            values[name] += _unpack(records, partition * record_size + offset, code, dies_in_partition)
+            values[name] += array.unpack(records, partition * record_size + offset)
     return values
 
 
@@ -161,14 +177,21 @@ def _tagged_values(data: bytes) -> Values:
     (field_count,) = struct.unpack_from("<I", data, HEADER.size)
     offset = HEADER.size + 4
     for _ in range(field_count):
-        (tag,) = struct.unpack_from("<Q", data, offset)
-        length, name, code = tag & 0x3FF, TAGGED_NAMES.get(tag >> 10 & 0x3FF, "_"), TAGGED_TYPES[tag >> 20 & 0xF]
+        name, array = _tagged_field(*TAG.unpack_from(data, offset))
+        offset += TAG.size
         if name != "_":
-            values[name] = _unpack(data, offset + 8, code, length)
-        offset += 8 + struct.calcsize(code) * length
+            values[name] = array.unpack(data, offset)
+        offset += array.layout.size
     return values
 
 
-def _unpack(data: bytes, offset: int, code: str, length: int) -> tuple[int | None, ...]:
+@lru_cache(maxsize=256)
+def _tagged_field(tag: int) -> tuple[str, Array]:
+    """Returns the name and the shape of the field that follows a tag."""
+    return TAGGED_NAMES.get(tag >> 10 & 0x3FF, "_"), _array(TAGGED_TYPES[tag >> 20 & 0xF], tag & 0x3FF)
+
+
+@lru_cache
+def _array(code: str, length: int) -> Array:
     all_ones = -1 if code.islower() else (1 << 8 * struct.calcsize(code)) - 1
-    return tuple(None if raw == all_ones else raw for raw in struct.unpack_from(f"<{length}{code}", data, offset))
+    return Array(struct.Struct(f"<{length}{code}"), all_ones)

@@ -6,6 +6,7 @@ A chip with SMU 15.0.8 counts the traffic of all its ports together, and so has 
 """
 
 import re
+from functools import lru_cache
 
 from exporter.base import units
 from exporter.base.records import Failure, SourceError
@@ -36,20 +37,21 @@ def slot_order(configured: str, table: Table, module_version: str) -> str | None
 
 def read_totals(parts: Parts, table: Table) -> dict[str, int]:
     """Returns the bytes received and sent by a chip that counts all its ports together, or nothing for other chips."""
-    if not _has_totals(table):
+    if not has_totals(table):
         return {}
     fields = dict(zip(("receive", "transmit"), TRAFFIC_FIELDS, strict=True))
     return parts.each("link_traffic", fields, lambda field: units.count(table.number(field)) * 1024)
 
 
-def _has_totals(table: Table) -> bool:
+def has_totals(table: Table) -> bool:
+    """Returns True for a chip that counts the traffic of all its ports together."""
     return len(table.values.get(TRAFFIC_FIELDS[0], ())) == 1
 
 
 def read_links(
     parts: Parts, table: Table, peers: dict[int, str], order: str | None, *, virtual: bool
 ) -> tuple[Link, ...]:
-    if _has_totals(table):
+    if has_totals(table):
         table = Table(table.version, table.values | dict.fromkeys(TRAFFIC_FIELDS, ()))  # They are not port 0's.
     if all(table.get(field, slot) is None for field in (*TRAFFIC_FIELDS, "xgmi_link_status") for slot in range(8)):
         # MI200 has links and no counters, so no slots. Where a table with slots has merely failed to be read, `port`
@@ -57,7 +59,8 @@ def read_links(
         certain = table.version == (1, 3) or order
         return tuple(Link("xgmi", port, peer) for port, peer in sorted(peers.items()) if certain)
 
-    slots = _wired_slots(table, peers, order)
+    mapped, possible = _slots_by_wiring(tuple(peers), order)
+    slots = [slot for slot in sorted(possible) if slot in mapped or _is_active(table, slot)]
     states = parts.each("link_state", slots, lambda slot: _is_up(table, slot))
     if virtual and not any(states.values()):
         # A virtual function cannot see link state, and some drivers then report working links as down.
@@ -66,8 +69,9 @@ def read_links(
     elif states and not virtual:
         # The driver leaves a disabled port unreported (`amdgpu_get_xgmi_link_status`). Beside ports that have a
         # state, one that is wired and has none is down.
-        mapped = (slot for slot in slots if _is_mapped(slot, peers, order))
-        states |= {slot: False for slot in mapped if table.get("xgmi_link_status", slot) is None}
+        for slot in mapped.difference(states):
+            if table.get("xgmi_link_status", slot) is None:
+                states[slot] = False
     received, transmitted = (
         parts.each("link_traffic", slots, lambda slot: units.count(table.number(field, slot)) * 1024)  # noqa: B023
         for field in TRAFFIC_FIELDS
@@ -95,23 +99,21 @@ def _is_up(table: Table, slot: int) -> bool:
     return units.flag(status)
 
 
-def _possible_ports(slot: int, order: str | None) -> set[int]:
-    return {ports[slot] for name, ports in PORT_OF_SLOT.items() if order in (None, name)}
-
-
-def _is_mapped(slot: int, peers: dict[int, str], order: str | None) -> bool:
-    return _possible_ports(slot, order) <= peers.keys()
-
-
-def _wired_slots(table: Table, peers: dict[int, str], order: str | None) -> list[int]:
-    """Returns the slots that are links under every order in question, or that show signs of being one."""
-    slots = []
+@lru_cache
+def _slots_by_wiring(wired_ports: tuple[int, ...], order: str | None) -> tuple[frozenset[int], frozenset[int]]:
+    """Returns the slots that are wired under every order in question, and those that may be wired."""
+    certain, possible = set(), set()
     for slot in range(8):
-        may_be_wired = not peers or _possible_ports(slot, order) & peers.keys()
-        is_active = table.get("xgmi_link_status", slot) == 1 or any(table.get(field, slot) for field in TRAFFIC_FIELDS)
-        if _is_mapped(slot, peers, order) or (may_be_wired and is_active):
-            slots.append(slot)
-    return slots
+        ports = {ports[slot] for name, ports in PORT_OF_SLOT.items() if order in (None, name)}
+        if ports.issubset(wired_ports):
+            certain.add(slot)
+        if not wired_ports or ports.intersection(wired_ports):
+            possible.add(slot)
+    return frozenset(certain), frozenset(possible)
+
+
+def _is_active(table: Table, slot: int) -> bool:
+    return table.get("xgmi_link_status", slot) == 1 or any(table.get(field, slot) for field in TRAFFIC_FIELDS)
 
 
 def _capacity(table: Table) -> float:

@@ -42,10 +42,11 @@ def _device_count(report: Report) -> Iterator[Row]:
 def _health(report: Report) -> Iterator[Row]:
     """A fault of the whole node makes every device unhealthy, as in AMD's exporter, so that alerts on 0 see it."""
     node_is_faulty = any(finding.drains and not finding.gpu for finding in unordered_findings(report.snapshot))
+    actions = {gpu.address: action_for(gpu, report.snapshot) for gpu in report.snapshot.gpus if gpu.vendor == "amd"}
     for device in report.derive(devices_in):
         if node_is_faulty:
             yield device.labels, False
-        elif action := action_for(device.gpu, report.snapshot):
+        elif action := actions[device.gpu.address]:
             yield device.labels, not takes_out_of_service(action)
 
 

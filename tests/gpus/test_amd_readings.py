@@ -172,6 +172,13 @@ def test_an_unknown_table_loses_only_what_the_table_holds(make_node, backend):
     assert not {"link_receive_bytes_total", "link_up", "gpu_energy_joules_total"} & page.families_of(gpu)
 
 
+@pytest.mark.parametrize("device_id", ["0x74a0", "0x74b4"], ids=["MI300A", "its virtual function"])
+def test_auto_takes_vram_from_the_library_where_the_files_have_none(mi300x, device_id):
+    gpu = mi300x.addresses[0]
+    put_all(mi300x.device(gpu), device=device_id, mem_info_vram_total=0)
+    assert mi300x.read().value("gpu_memory_total_bytes", gpu=gpu) == VRAM_BYTES
+
+
 def test_a_sleeping_card_is_not_touched(mi300x):
     gpu = mi300x.addresses[5]
     put(mi300x.device(gpu) / "power/runtime_status", "suspended")

@@ -57,9 +57,11 @@ class CardFilesAndLibrary(CardFiles):
 
     def vram_bytes(self, *, is_apu: bool) -> tuple[int, int]:
         # The library makes up an APU's VRAM from the KFD topology where the driver's files have none.
-        if is_apu:
-            return self._library_vram_bytes()
-        return super().vram_bytes(is_apu=is_apu)
+        if not is_apu:
+            total, used = super().vram_bytes(is_apu=False)
+            if total:
+                return total, used
+        return self._library_vram_bytes()
 
     def _file_table(self) -> Table | None:
         """Returns the table from its file, or None if the exporter does not know its version.

@@ -11,6 +11,7 @@ from exporter.jit_cache.variables import CUDA_LIMIT_VARIABLE
 # Only the cache's user can judge a new place, and this does so when it is run.
 MOVE_ALL = 'eval "$(gpunode-exporter jit-cache --env)"'
 ASK_THE_USER = "Have the user run gpunode-exporter jit-cache, which names the file and gives the fix."
+IF_NOTHING_MOVES = "If --env moves nothing, have the user run gpunode-exporter jit-cache, which examines every entry."
 # The tests of ownership keep out a folder that someone else has planted since it was judged.
 MOVE_FUNCTION = 'move_cache() { mkdir -p -m 700 "$2" && [ -O "$2" ] && [ ! -L "$2" ] && export "$1=$2${3-}"; }'
 
@@ -35,8 +36,10 @@ def suggestion(caches: Sequence[Cache], problem: Problem) -> str:
         files = " ".join(map(_quoted, cache.files_to_remove))
         return f"In a shell:        rm -f {files}\nThe next job compiles them again."
     if problem == "empty_entry" and cache.move is None:
-        # `--env` reads only the newest files, so it may not move this cache.
+        # `--env` examines only part of a large cache, so it may not move this cache.
         return ASK_THE_USER
+    if problem == "unwritable" and cache.move is None and cache.origin != "self":
+        return f"{_moving(caches)}\n{IF_NOTHING_MOVES}"
     if problem == "no_space":
         return (
             f"{_moving(caches)}\nOr free some space, which is the only fix if the new place is on the same filesystem."

@@ -178,7 +178,7 @@ class CacheUser(Record, frozen=True):
     path: str = ""
     process: Process | None = None
     # This user would be the first to wait for a lock, so one that is merely held counts as stuck. A job is
-    # waiting for the answer, so only the newest files are read.
+    # waiting for the answer, so only part of a large cache is examined.
     about_to_use: bool = False
 
     @property

@@ -145,6 +145,49 @@ def test_before_a_job_only_the_newest_files_are_read(place):
         assert place.judge("triton").status.found == ["empty_entry"]
 
 
+@pytest.fixture
+def before_a_job(place, monkeypatch):
+    """Judges as `exec` does, with a limit of three entries in a level."""
+    monkeypatch.setattr("exporter.jit_cache.source.judge.ENTRIES_IN_A_LEVEL_BEFORE_A_JOB", 3)
+    place.cache_user = CacheUser("self", about_to_use=True)
+
+
+@pytest.mark.usefixtures("before_a_job")
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        ("triton", "home/.triton/cache/{:064x}/add.json"),
+        ("triton", ENTRY + "/{}.json"),
+        ("inductor", INDUCTOR + "/triton/0/{}/add.json"),
+        ("flashinfer", "home/.cache/flashinfer/{}/90/cached_ops/norm/norm.so"),
+    ],
+)
+def test_before_a_job_a_large_cache_of_any_shape_is_sampled_down_to_its_files(place, kind, path):
+    for number in range(10):
+        write(place, path.format(number), b"")
+    assert len(place.judge(kind).files_to_remove) == 3
+    place.cache_user = CacheUser("self")
+    assert len(place.judge(kind).files_to_remove) == 10
+
+
+@pytest.mark.usefixtures("before_a_job")
+def test_before_a_job_a_sample_shows_a_fault_but_never_its_absence(place):
+    for number in range(10):
+        write(place, f"home/.triton/cache/{number:064x}/add.json", JSON)
+    assert "empty_entry" not in place.judge("triton").status.problems
+    place.shell("chmod 0 home/.triton/cache/*/add.json")
+    assert place.judge("triton").status.found == ["unwritable"]
+
+
+@pytest.mark.usefixtures("before_a_job")
+def test_before_a_job_every_builds_lock_is_found_however_many_files_the_builds_have(place):
+    for build in "abc":
+        for number in range(5):
+            write(place, f"{BUILD}_{build}/{number}.cpp", b"")
+        write(place, f"{BUILD}_{build}/lock", b"").chmod(0o755)
+    assert len(place.judge("torch_extensions").stale_locks) == 3
+
+
 def test_reading_is_bounded_follows_no_link_and_leaves_no_trace(place):
     write(place, f"{ENTRY}/long.json", b'{"a": "' + b"x" * MAX_TEXT_BYTES + b'"}')
     write(place, f"{ENTRY}/other_format.hsaco", b"__CLANG_OFFLOAD_BUNDLE__" + bytes(100))

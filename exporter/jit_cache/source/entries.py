@@ -1,10 +1,10 @@
 """Looks inside a cache on a local filesystem, for unusable entries, damaged files and stale locks, and measures it."""
 
+import math
 import os
 import re
 import stat
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
@@ -21,6 +21,7 @@ from exporter.jit_cache.source.folder import ownership
 # Longer than a build takes. The figure is model-labelled.
 STALE_LOCK_SECONDS = 3600
 MAX_STALE_LOCKS = 32
+LOCK_NAME = "lock"
 # A linker's output is incomplete for a while. This figure is model-labelled too.
 LONGEST_LINK_SECONDS = 600
 MAX_DAMAGED_FILES_NAMED = 3
@@ -40,6 +41,16 @@ class Walk:
         self._left = max_entries
         self._deadline = time.monotonic() + max_seconds
         self._remote = {mount.point for mount in mounts if mount.filesystem in NETWORK_FILESYSTEMS}
+        self._left_in_level = math.inf
+
+    def begin_level(self, max_entries: float) -> None:
+        """Sets a further limit on the entries that are listed from now on."""
+        self._left_in_level = max_entries
+
+    @property
+    def is_over(self) -> bool:
+        """Returns True once the whole walk, and not only one level, has reached a limit."""
+        return self._left < 0 or self.is_out_of_time
 
     @property
     def is_out_of_time(self) -> bool:
@@ -50,7 +61,8 @@ class Walk:
         with suppress(FileNotFoundError), os.scandir(folder) as entries:
             for entry in entries:
                 self._left -= 1
-                if self._left < 0 or time.monotonic() > self._deadline:
+                self._left_in_level -= 1
+                if self._left_in_level < 0 or self._left < 0 or time.monotonic() > self._deadline:
                     raise OutOfBounds
                 if entry.path not in self._remote:
                     yield entry
@@ -59,7 +71,7 @@ class Walk:
 class EntryInspection:
     """Finds the first entry that the library could not use, stale locks and damaged files.
 
-    `exec` runs this on every file of a cache before a job starts, so the patterns are compiled once.
+    It can run on 100,000 files, so the patterns are compiled once.
     """
 
     def __init__(self, top: Path, rules: Entries, walk: Walk, *, is_shared: bool) -> None:
@@ -80,20 +92,22 @@ class EntryInspection:
         # No writer has survived the last boot, however recent that was.
         self._settled_before = time.time() - min(LONGEST_LINK_SECONDS, time.clock_gettime(time.CLOCK_BOOTTIME))
 
-    def examine(self) -> None:
-        """Walks the cache level by level, so that the limits cut off the deepest entries first. It opens no file."""
-        folders = deque([(self._top, 1)])
-        with suppress(OutOfBounds):
-            while folders:
-                folder, level = folders.popleft()
-                # A folder that cannot be listed may still be usable, since a library knows its entries' names.
-                with suppress(PermissionError, NotADirectoryError, FileNotFoundError):
-                    inner_folders = self._examine_folder(folder, level)
-                    if level < self._rules.depth:
-                        folders.extend((inner, level + 1) for inner in inner_folders)
-                    elif self._rules.deeper_file:
-                        self._record_deeper_files(inner_folders)
-            self.is_complete = True
+    def examine(self, max_entries_in_a_level: float = math.inf) -> None:
+        """Walks the cache level by level, so that the walk's limits cut off the deepest entries first.
+
+        If a level has too many entries, it goes on into the folders that it did see there. It opens no file.
+        """
+        self.is_complete = True
+        folders = [self._top]
+        for level in range(1, self._rules.depth + 1):
+            self._walk.begin_level(max_entries_in_a_level)
+            if self._rules.has_lock_files and level > 1:
+                self._record_stale_locks(folders)
+            folders = self._examine_level(folders, level)
+            if not self.is_complete and self._walk.is_over:
+                return
+        if self._rules.deeper_file:
+            self._record_deeper_files(folders)
 
     def find_damage(self, max_files_read: int | None) -> Damage | None:
         """Reads the files that `examine` found, newest first, until the walk's time is up. An empty one needs no read.
@@ -139,9 +153,21 @@ class EntryInspection:
             return False
         return not self._is_shared or os.path.lexists(f"{entry.path}/{self._rules.marker}")
 
-    def _examine_folder(self, folder: str, level: int) -> list[str]:
-        """Examines the library's entries in one folder, and returns those that are folders."""
+    def _examine_level(self, folders: list[str], level: int) -> list[str]:
+        """Examines the entries of these folders until a limit is reached, and returns those that are folders."""
         inner_folders = []
+        try:
+            for folder in folders:
+                # A folder that cannot be listed may still be usable, since a library knows its entries' names.
+                with suppress(PermissionError, NotADirectoryError, FileNotFoundError):
+                    for inner_folder in self._examine_folder(folder, level):
+                        inner_folders.append(inner_folder)
+        except OutOfBounds:
+            self.is_complete = False
+        return inner_folders
+
+    def _examine_folder(self, folder: str, level: int) -> Iterator[str]:
+        """Examines the library's entries in one folder, and yields those that are folders."""
         # Naming each file from its folder saves the kernel from following the whole path again.
         descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
         try:
@@ -154,18 +180,15 @@ class EntryInspection:
                     elif entry.is_dir(follow_symlinks=False):
                         if not _may(entry.path, os.W_OK | os.X_OK) and not self._is_finished(entry.path):
                             self._record_obstacle(entry.path, "not writable")
-                        inner_folders.append(entry.path)
+                        yield entry.path
                 except (FileNotFoundError, PermissionError):  # a running job has removed it, or its folder is closed
                     continue
         finally:
             os.close(descriptor)
-        return inner_folders
 
     def _examine_file(self, entry: os.DirEntry[str], folder_descriptor: int) -> None:
         name = entry.name
-        if self._rules.has_lock_files and _is_lock_by_existing(entry):
-            if _age_seconds(entry) > STALE_LOCK_SECONDS and len(self.stale_locks) < MAX_STALE_LOCKS:
-                self.stale_locks.append(entry.path)
+        if self._rules.has_lock_files and name == LOCK_NAME and _is_lock_by_existing(entry.stat()):
             return
         is_known_readable = False
         if match := self._loaded.fullmatch(name):
@@ -176,6 +199,16 @@ class EntryInspection:
             self._record_obstacle(entry.path, "not readable")
         elif self._rewritten.fullmatch(name) and not _may(entry.path, os.W_OK):
             self._record_obstacle(entry.path, "not writable")
+
+    def _record_stale_locks(self, folders: list[str]) -> None:
+        """Looks for each folder's lock by name, so that it is found even if that folder is never listed."""
+        for folder in folders:
+            path = f"{folder}/{LOCK_NAME}"
+            with suppress(OSError):
+                status = os.lstat(path)
+                is_stale = _is_lock_by_existing(status) and time.time() - status.st_mtime > STALE_LOCK_SECONDS
+                if is_stale and len(self.stale_locks) < MAX_STALE_LOCKS:
+                    self.stale_locks.append(path)
 
     def _record_deeper_files(self, folders: list[str]) -> None:
         match = self._loaded.fullmatch(Path(self._rules.deeper_file).name)
@@ -194,23 +227,19 @@ class EntryInspection:
     def _is_finished(self, folder: str) -> bool:
         if self._rules.finished_by == NOTHING or not _may(folder, os.R_OK | os.X_OK):
             return False
-        inside = (os.path.relpath(entry.path, self._top) for entry in self._walk.entries_of(folder))
+        inside = (entry.path.removeprefix(self._top).lstrip("/") for entry in self._walk.entries_of(folder))
         return any(re.fullmatch(self._rules.finished_by, path) for path in inside)
 
     def _record_obstacle(self, path: str, fault: str) -> None:
         self.obstacle = self.obstacle or f"{path} is {fault} {ownership(Path(path))}"
 
 
-def _is_lock_by_existing(entry: os.DirEntry[str]) -> bool:
+def _is_lock_by_existing(status: os.stat_result) -> bool:
     """Up to PyTorch 2.13 the lock is an empty file with execute bits, which a killed build leaves behind.
 
     From 2.14 it is a flock on a file without them, which stays after every build.
     """
-    return entry.name == "lock" and bool(entry.stat().st_mode & 0o111) and entry.stat().st_size == 0
-
-
-def _age_seconds(entry: os.DirEntry[str]) -> float:
-    return time.time() - entry.stat().st_mtime
+    return stat.S_ISREG(status.st_mode) and bool(status.st_mode & 0o111) and status.st_size == 0
 
 
 def _may(path: str, mode: int) -> bool:

@@ -30,6 +30,8 @@ from exporter.jit_cache.variables import (
 SHUNNED_BY_MIOPEN = ("nfs", "nfs4", "cifs", "smb3", "lustre", "ceph", "afs", "ocfs2", "coda")
 # A crash damages the files that were written last. Reading every file from a cold disk would delay a job by seconds.
 FILES_READ_BEFORE_A_JOB = 200
+# Even listing a large cache would delay a job. This limit is for each level, so that some files are always reached.
+ENTRIES_IN_A_LEVEL_BEFORE_A_JOB = 500
 
 
 class Judge:
@@ -85,8 +87,12 @@ class Judge:
         is_working_directory = kind.in_python and self._context.variables.get(kind.variable) == ""
         is_shared = is_working_directory or bool(path.stat().st_mode & stat.S_ISVTX)
         inspection = EntryInspection(path, kind.entries, self._new_walk(), is_shared=is_shared)
-        inspection.examine()
-        damage = inspection.find_damage(FILES_READ_BEFORE_A_JOB if self._cache_user.about_to_use else None)
+        if self._cache_user.about_to_use:
+            inspection.examine(ENTRIES_IN_A_LEVEL_BEFORE_A_JOB)
+            damage = inspection.find_damage(FILES_READ_BEFORE_A_JOB)
+        else:
+            inspection.examine()
+            damage = inspection.find_damage(None)
         # What this process may read or remove says nothing of what the cache's user may.
         if damage and not self._context.same_rights:
             damage = Damage(damage.description) if damage.description else None

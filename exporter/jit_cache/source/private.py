@@ -5,8 +5,6 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from exporter.base.records import SourceError
 from exporter.base.units import printable
 from exporter.config import Config
@@ -27,8 +25,7 @@ class PrivateFolderSource:
 
     def __init__(self, config: Config) -> None:
         self._settings = config.jit_cache
-        self._cache_user = CacheUser("self", about_to_use=True)
-        self._context = act_as(self._cache_user, config.sampling.procfs)
+        self._context = act_as(CacheUser("self"), config.sampling.procfs)
 
     def find(self, kind: CacheKind, parent: str, create: bool) -> bytes:
         """The folder for this kind in `parent`. A failure says why it will not do."""
@@ -36,7 +33,9 @@ class PrivateFolderSource:
         try:
             folder = folder.absolute()
             _require_private(folder)
-            if problems := sorted(CURED_BY_MOVING.intersection(self._problems_in(kind, folder))):
+            if problems := sorted(
+                CURED_BY_MOVING.intersection(self._problems_in(kind, folder, is_before_a_job=create))
+            ):
                 raise _objection(folder, f"is no better ({', '.join(problems)})")
             if create:
                 with suppress(FileExistsError):
@@ -47,7 +46,7 @@ class PrivateFolderSource:
             raise _objection(folder, f"cannot be made ({error.strerror})") from None
         return os.fsencode(folder)
 
-    def _problems_in(self, name: CacheKind, folder: Path) -> list[str]:
+    def _problems_in(self, name: CacheKind, folder: Path, *, is_before_a_job: bool) -> list[str]:
         kind = KINDS[name]
         if kind.expands_tilde == "as MIOpen" and "~" in str(folder):
             raise _objection(folder, "has a tilde, which MIOpen would expand")
@@ -58,7 +57,7 @@ class PrivateFolderSource:
             inspection.examine(folder, is_file=False, has_index=False, loads_code=kind.loads_code)
             return [problem for problem, present in inspection.problems.items() if present]
         context = self._context._replace(variables=self._context.variables | kind.exports(str(folder)))
-        judge = Judge(self._settings, replace(self._cache_user, expected=(name,)), context)
+        judge = Judge(self._settings, CacheUser("self", (name,), about_to_use=is_before_a_job), context)
         cache = judge.check(name)
         if cache.can_be_walked:
             cache = cache.with_contents(judge.look_inside(name, with_size=False))

@@ -10,10 +10,12 @@ from exporter.app.sampler import Sampler
 from exporter.config import Config
 from exporter.core.snapshot import Snapshot
 from exporter.core.survey import Survey
+from exporter.workers.forking import forking_allowed
 
 PROGRESS_SECONDS = 0.5
 
 
+@forking_allowed()
 def read_once(
     config: Config,
     is_wanted: Callable[[Survey], bool],

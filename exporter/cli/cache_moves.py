@@ -14,6 +14,7 @@ from exporter.jit_cache.checks import BLIND_SPOTS, PROBLEMS, describe, problem_m
 from exporter.jit_cache.kinds import KINDS
 from exporter.jit_cache.moves import with_moves
 from exporter.jit_cache.readings import Cache, CacheUser
+from exporter.workers.forking import forking_allowed
 from exporter.workers.one_shot import OneShotWorkers
 
 
@@ -24,6 +25,7 @@ class Moved(NamedTuple):
     status: Status
 
 
+@forking_allowed()
 def move_caches(config: Config, environment: Mapping[str, str], *, chosen_too: bool) -> Moved:
     """Finds the variables that move each unusable cache to a usable folder.
 

@@ -20,6 +20,7 @@ from msgspec import DecodeError, json, msgpack
 
 import exporter
 from exporter.base.records import Failure, Origin
+from exporter.workers.forking import ForkedProcess, may_fork
 from exporter.workers.protocol import MAX_LINE_BYTES, Answer, Call, Message, Started, Waiting
 
 S = TypeVar("S")  # a source
@@ -103,16 +104,7 @@ class Worker(Generic[S]):
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                self.process = subprocess.Popen(
-                    [sys.executable, "-c", BOOTSTRAP, str(theirs.fileno()), PACKAGE_PARENT, spec.name],
-                    pass_fds=[theirs.fileno()],
-                    env=spec.environment,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=None if spec.show_stderr else subprocess.DEVNULL,
-                    # A signal from the terminal is the server's to handle.
-                    start_new_session=True,
-                )
+                self.process = _start_process(spec, theirs)
             except OSError:
                 ours.close()
                 raise
@@ -236,6 +228,22 @@ class Worker(Generic[S]):
         for job in self._jobs.values():
             job.answer.set_result(failure)
         self._jobs.clear()
+
+
+def _start_process(spec: WorkerSpec[S], theirs: socket.socket) -> "subprocess.Popen[bytes] | ForkedProcess":
+    """Starts a worker that answers on this socket, as a copy of this process where that is allowed and safe."""
+    if may_fork():
+        return ForkedProcess(theirs.fileno(), spec.environment, show_stderr=spec.show_stderr)
+    return subprocess.Popen(
+        [sys.executable, "-c", BOOTSTRAP, str(theirs.fileno()), PACKAGE_PARENT, spec.name],
+        pass_fds=[theirs.fileno()],
+        env=spec.environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=None if spec.show_stderr else subprocess.DEVNULL,
+        # A signal from the terminal is the server's to handle.
+        start_new_session=True,
+    )
 
 
 def _decode(answer: Answer | Failure, method: Callable[..., T]) -> Outcome[T]:

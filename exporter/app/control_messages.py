@@ -4,10 +4,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from exporter.config.schema import LONGEST_PAUSE_SECONDS
+from exporter.config.constants import LONGEST_NAME, LONGEST_NOTE, LONGEST_PAUSE_SECONDS
 
-LONGEST_NOTE = 1000
-LONGEST_NAME = 200
 # The daemon resumes by itself this long after a reset began, whatever has become of the command.
 RESET_PAUSE_SECONDS = 600
 MAX_JOB_GPUS = 256

@@ -1,8 +1,6 @@
 """What each GPU is doing now, as /health gives it and `status` prints it."""
 
-from msgspec import Struct
-
-from exporter.base.actions import Action
+from exporter.app.gpu_row_record import GpuRow
 from exporter.core.gpu import Gpu, HostMemory
 from exporter.core.report import Report
 from exporter.core.snapshot import GpuStatus, Snapshot
@@ -11,32 +9,6 @@ from exporter.health.verdict import action_for
 from exporter.owners.ownership import owner_names, owner_of, ownership_in
 
 MAX_OWNERS = 16
-
-
-class GpuRow(Struct):
-    """One GPU's main values. A value that is not known is None."""
-
-    address: str
-    vendor: str
-    index: int | None
-    slot: str
-    model: str
-    action: Action | None
-    why_unread: str = ""  # empty if the GPU was read
-    utilization_ratio: float | None = None
-    memory_used_bytes: int | None = None
-    memory_total_bytes: int | None = None
-    temperature_celsius: float | None = None  # of the hottest sensor
-    power_watts: float | None = None
-    clock_hertz: float | None = None
-    links: int | None = None
-    links_up: int | None = None
-    partitions: int = 0
-    mig_enabled: bool = False
-    owners: list[str] = []  # the first MAX_OWNERS of `owner_count`
-    owner_count: int = 0
-    may_have_other_owners: bool = True
-    is_host_memory: bool = False  # the two figures for memory are of what the GPU shares with the host
 
 
 def gpu_rows(report: Report) -> list[GpuRow]:

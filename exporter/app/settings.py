@@ -3,11 +3,15 @@
 from pathlib import Path
 
 from exporter.config import Config, forms
-from exporter.config.load import load, nearest
 
 
 def load_config(path: Path | None) -> Config:
-    return load(path, Config, forms.FORMS | DECLARED_NAMES, _family_parsers) if path else Config()
+    if path is None:
+        return Config()
+    # Imported here, so that a command with no config file does not load the YAML parser.
+    from exporter.config.load import load
+
+    return load(path, Config, forms.FORMS | DECLARED_NAMES, _family_parsers)
 
 
 def _family_parsers(config: Config) -> forms.Parsers:
@@ -19,6 +23,7 @@ def _family_parsers(config: Config) -> forms.Parsers:
 
 def _family_pattern(text: str, amd_prefix: str) -> str:
     from exporter.app.page import families_matching, families_under
+    from exporter.config.load import nearest
     from exporter.config.schema import Compat
 
     every_name = Compat(dcgm=True, dcgm_4_9=True, amd=True, amd_prefix=amd_prefix)
@@ -30,6 +35,7 @@ def _family_pattern(text: str, amd_prefix: str) -> str:
 
 
 def _finding_name(text: str, *, with_threshold: bool = False) -> str:
+    from exporter.config.load import nearest
     from exporter.health.rules import RULES
 
     names = [name for name, rule in RULES.items() if rule.threshold is not None or not with_threshold]

@@ -3,13 +3,14 @@
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from exporter.app.gpu_rows import GpuRow, gpu_rows
+from exporter.app.gpu_row_record import GpuRow
+from exporter.app.gpu_rows import gpu_rows
 from exporter.base.clock import current_moment
 from exporter.core.check import CheckResult, Status, overall, worst_first
 from exporter.core.report import Report
 from exporter.doctor.node_report import NodeReport, node_report
 from exporter.health.history import recent_findings
-from exporter.health.incident_text import Incident
+from exporter.health.incident_records import Incident
 from exporter.health.open_incidents import open_incidents
 from exporter.health.state import Drain, Finding, Health, PastFinding, Pending, Tracking
 from exporter.health.verdict import Verdict, open_findings, verdict_of

@@ -3,9 +3,10 @@
 import os
 from argparse import Namespace
 
-from exporter.app.control_messages import LONGEST_NAME, Acknowledge, Removed
+from exporter.app.control_messages import Acknowledge, Removed
 from exporter.cli.client import send
 from exporter.cli.terminal import inert
+from exporter.config.constants import LONGEST_NAME
 
 
 def run(options: Namespace) -> int:

@@ -9,10 +9,12 @@ from exporter.app.features import make_report
 from exporter.app.once import read_once
 from exporter.app.summary import Summary, outside_incidents, summarize
 from exporter.base.units import size_in_words
-from exporter.cli.client import NoAnswer, fetch_health
+from exporter.cli.asking import NoAnswer
+from exporter.cli.check_results import print_passed, print_problems
+from exporter.cli.http_client import fetch_health
 from exporter.cli.incidents import print_incident
 from exporter.cli.settings import read_settings
-from exporter.cli.terminal import aligned, inert, print_json, print_passed, print_problems, say, styled
+from exporter.cli.terminal import aligned, inert, print_json, say, styled
 from exporter.core.check import STATUS_CODES, WORST_FIRST, CheckResult
 from exporter.core.survey import Survey
 from exporter.cufft.survey import CufftSurvey

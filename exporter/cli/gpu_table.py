@@ -1,6 +1,6 @@
 """The table of GPUs that `status` prints."""
 
-from exporter.app.gpu_rows import GpuRow
+from exporter.app.gpu_row_record import GpuRow
 from exporter.base.actions import takes_out_of_service
 from exporter.cli.columns import as_printed, shortened, width_of
 from exporter.cli.terminal import styled

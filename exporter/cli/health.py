@@ -4,7 +4,8 @@ from argparse import Namespace
 from typing import Any, NamedTuple
 
 from exporter.app.health_line import STYLES, status_of
-from exporter.cli.client import TIMEOUT_SECONDS, NoAnswer, ask_until, fetch_health
+from exporter.cli.asking import TIMEOUT_SECONDS, NoAnswer, ask_until
+from exporter.cli.http_client import fetch_health
 from exporter.cli.terminal import print_json, say
 from exporter.slurm.node import PREFIX
 from exporter.slurm.verdict import Verdict

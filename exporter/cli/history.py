@@ -9,8 +9,7 @@ from exporter.base.clock import time_in_words
 from exporter.cli.client import ask
 from exporter.cli.incidents import print_field, print_heading, print_incident
 from exporter.cli.terminal import print_json, say
-from exporter.health.incident_text import PastIncident
-from exporter.health.past_incidents import Intervention
+from exporter.health.incident_records import Intervention, PastIncident
 
 
 class Timeline(Struct):

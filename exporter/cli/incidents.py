@@ -8,7 +8,7 @@ from exporter.base.actions import takes_out_of_service
 from exporter.base.clock import time_in_words
 from exporter.cli.columns import wrapped
 from exporter.cli.terminal import say, styled
-from exporter.health.incident_text import Incident
+from exporter.health.incident_records import Incident
 
 ACTION_WIDTH = 9
 LABEL_WIDTH = 11

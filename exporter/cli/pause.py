@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from exporter.app.control_messages import Pause
 from exporter.cli.client import send
-from exporter.config.schema import LONGEST_PAUSE_SECONDS
+from exporter.config.constants import LONGEST_PAUSE_SECONDS
 
 
 def run(options: Namespace) -> int:

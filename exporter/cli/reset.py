@@ -11,7 +11,8 @@ from msgspec import convert
 from msgspec.structs import replace
 
 from exporter.app.control_messages import RESET_PAUSE_SECONDS, BeginReset, FinishReset, Reply
-from exporter.cli.client import ControlConnection, NoAnswer, complain
+from exporter.cli.asking import NoAnswer
+from exporter.cli.client import ControlConnection, complain
 from exporter.cli.terminal import inert, say
 from exporter.gpus.reset import ResetGroup
 from exporter.gpus.reset_tool import ToolRunner

@@ -14,8 +14,8 @@ from exporter.app.logs import configure_logging, log
 from exporter.app.systemd import keep_systemd_informed
 from exporter.cli.settings import read_settings
 from exporter.config import Config
+from exporter.config.constants import DEFAULT_CONTROL_SOCKET
 from exporter.config.forms import host_and_port
-from exporter.config.schema import DEFAULT_CONTROL_SOCKET
 from exporter.web.routes import make_app
 from exporter.web.security import Security
 from exporter.web.server import bind, serving, url_of

@@ -5,9 +5,11 @@ import sys
 from argparse import Namespace
 from contextlib import closing
 
-from exporter.cli.client import NoAnswer, ask_until, fetch_health, fetch_health_over_socket
+from exporter.cli.asking import NoAnswer, ask_until
+from exporter.cli.client import fetch_health_over_socket
+from exporter.cli.http_client import fetch_health
 from exporter.cli.job_report import JobReport
-from exporter.config.schema import DEFAULT_CONTROL_SOCKET, DEFAULT_PORT
+from exporter.config.constants import DEFAULT_CONTROL_SOCKET, DEFAULT_PORT
 from exporter.slurm.decision import Context
 from exporter.slurm.hook import Hook, log_line
 from exporter.slurm.job import job_ended, job_started

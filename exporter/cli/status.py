@@ -9,15 +9,16 @@ from typing import Any
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
 
-from exporter.app.gpu_rows import GpuRow
+from exporter.app.gpu_row_record import GpuRow
 from exporter.app.health_line import PLAIN, status_of
 from exporter.base.clock import time_in_words
-from exporter.cli.client import NoAnswer, fetch_health
+from exporter.cli.asking import NoAnswer
 from exporter.cli.columns import as_printed, shortened, width_of, wrapped
 from exporter.cli.gpu_table import table_lines, table_notes
+from exporter.cli.http_client import fetch_health
 from exporter.cli.incidents import print_incident
 from exporter.cli.terminal import print_json, say, styled
-from exporter.health.incident_text import Incident
+from exporter.health.incident_records import Incident
 
 SCREEN_WIDTH = 80
 TIMEOUT_SECONDS = 10

@@ -4,11 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from textwrap import indent
 
 from msgspec import json
-
-from exporter.core.check import CheckResult, worst_first
 
 COLOURS = {"ok": "32", "warn": "33", "error": "1;31", "unknown": "36", "heading": "1", "faint": "2"}
 LATER_CONTROLS = re.compile("[\x7f-\x9f]")
@@ -39,26 +36,3 @@ def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
     cells = [[inert(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
-def print_problems(results: Iterable[CheckResult]) -> None:
-    for result in worst_first(result for result in results if result.status != "ok"):
-        title = f"{inert(result.name)}  {inert(result.target)}".rstrip()
-        if result.action != "none":
-            title += f"  {styled(inert(result.action), 'heading')}"
-        say(f"{styled(result.status.upper().ljust(7), result.status)}  {title}")
-        say(indent(inert(result.message), " " * 9))
-        say(indent("\n".join(map(inert, result.suggestion.split("\n"))), " " * 9) + "\n")
-
-
-def print_passed(results: Iterable[CheckResult]) -> None:
-    """A check that says the same of several targets gets one line."""
-    targets: dict[tuple[str, str], list[str]] = {}
-    for result in results:
-        if result.status == "ok":
-            targets.setdefault((result.name, result.message), []).append(result.target)
-    rows = (
-        [name, f"{len(them)} targets" if len(them) > 1 else them[0], text] for (name, text), them in targets.items()
-    )
-    for line in aligned(rows):
-        say(f"{styled('OK', 'ok')}  {line}")

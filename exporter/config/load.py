@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import yaml
 from msgspec import inspect
 
-from exporter.config import forms
-from exporter.config.schema import ConfigError, Section
+from exporter.config import ConfigError, forms
+from exporter.config.schema import Section
 from exporter.config.yaml_file import LineError, is_empty, read_nodes
 
 S = TypeVar("S", bound=Section)

@@ -5,16 +5,12 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from exporter.base.actions import Action
+from exporter.config.constants import DEFAULT_CONTROL_SOCKET, DEFAULT_PORT, LogFormat, LogLevel
 
 CacheKind = Literal[
     "cuda", "triton", "inductor", "inductor_headers", "torch_extensions", "vllm", "flashinfer", "cupy", "miopen",
     "miopen_db", "comgr", "rocfft",
 ]  # fmt: skip
-LONGEST_PAUSE_SECONDS = 86400
-
-
-class ConfigError(ValueError):
-    """A mistake in the config file or the flags, worded for the person who made it."""
 
 
 def about(description: str) -> Meta:
@@ -36,11 +32,6 @@ MetricPrefix = Annotated[str, written_as("metric prefix")]
 FamilyPattern = Annotated[str, written_as("metric name")]
 FindingName = Annotated[str, written_as("finding")]
 ThresholdName = Annotated[str, written_as("finding with a threshold")]
-
-DEFAULT_PORT = 19835
-DEFAULT_CONTROL_SOCKET = "/run/gpunode-exporter/control.sock"
-LogLevel = Literal["debug", "info", "warn", "error"]
-LogFormat = Literal["console", "json"]
 
 
 class Section(Struct, frozen=True):

@@ -5,7 +5,7 @@ from pathlib import Path
 import yaml
 from yaml.reader import Reader, ReaderError
 
-from exporter.config.schema import ConfigError
+from exporter.config import ConfigError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16

@@ -11,7 +11,7 @@ from exporter.data_path.device_messages import DeviceEvent
 from exporter.gpus.nvidia.xids import COUNTED_FROM_ZERO
 from exporter.gpus.vendors import VENDORS
 from exporter.health.causes import is_effect
-from exporter.health.incident_text import FindingKey, Incident
+from exporter.health.incident_records import FindingKey, Incident
 from exporter.health.incidents import recent_incidents
 from exporter.health.nvlink_faults import may_be_of_nvlink_domain
 from exporter.health.open_incidents import open_incidents

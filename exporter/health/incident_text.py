@@ -4,64 +4,19 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from exporter.base.actions import Action, worst
+from exporter.base.actions import worst
 from exporter.core.gpu import Identity, gpu_name
 from exporter.health.cause_words import LINK_WORDS, WORDS, cause_in_words
 from exporter.health.causes import Group, grouped
+from exporter.health.incident_records import FindingKey, Incident
 from exporter.health.next_steps import incident_step
 from exporter.health.state import Finding
 
 # Up to this many GPUs each get a line, or their full names. More are listed together, by index.
 MOST_NAMED_IN_FULL = 2
 MOST_ADDRESSES = 8
-
-
-class FindingKey(Struct, frozen=True):
-    """Identifies one of the open findings."""
-
-    name: str
-    gpu: str  # empty for the node as a whole
-
-
-class CheckKey(Struct, frozen=True):
-    """Identifies one of the checks' results."""
-
-    name: str
-    target: str
-
-
-class Incident(Struct, frozen=True):
-    """One fault with all that follows from it, as `/health` gives it. Its text can hold outside text, unescaped."""
-
-    cause: str  # such as "GPU 3 (0000:3a:00.0, slot 2) fell off the bus"
-    action: Action  # the worst that its findings call for
-    since_seconds: float
-    evidence: str  # of the cause, with the name of its finding
-    gpus: list[str]  # the addresses of all that it affects, the cause's first
-    affects: str  # those GPUs in one line
-    effects: list[str]  # a line for each kind of further finding
-    next_step: str
-    findings: list[FindingKey]  # the cause first
-    suspect_link: list[str] = []  # the GPUs at both ends of a link, if it is the suspect
-    serial: str = ""  # of the GPU that is the cause
-    owners: str = ""  # of the GPUs that it affects
-    checks: list[CheckKey] = []  # the checks that say nothing more than it does
-
-    @property
-    def affects_others(self) -> bool:
-        """Returns True if it affects a GPU that its cause does not name."""
-        named = self.suspect_link or [cause.gpu for cause in self.findings[:1]]
-        return not set(self.gpus).issubset(named)
-
-
-class PastIncident(Incident, frozen=True):
-    """An incident of the history. It has a next step only while it is open."""
-
-    ended_seconds: float | None = None
-    ended_by: list[str] = []  # each way in which its findings ended, the cause's first
 
 
 class GpuNames:

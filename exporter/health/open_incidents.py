@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from exporter.core.check import CheckResult
 from exporter.core.report import Report
 from exporter.health.causes import Group, grouped
-from exporter.health.incident_text import CheckKey, GpuNames, Incident, describe_group
+from exporter.health.incident_records import CheckKey, Incident
+from exporter.health.incident_text import GpuNames, describe_group
 from exporter.health.next_steps import incident_step
 from exporter.health.repeated_checks import GPU_CHECKS, repeats
 from exporter.health.verdict import open_findings

@@ -3,22 +3,13 @@
 import math
 from collections.abc import Collection, Iterable
 
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from exporter.health.causes import SAME_MOMENT_SECONDS, Group, grouped
-from exporter.health.incident_text import GpuNames, PastIncident, describe_group
+from exporter.health.incident_records import Intervention, PastIncident
+from exporter.health.incident_text import GpuNames, describe_group
 from exporter.health.next_steps import incident_step
 from exporter.health.state import Entry, Finding
-
-
-class Intervention(Struct, frozen=True):
-    """One ack or reset, however many findings or GPUs it covered."""
-
-    kind: str
-    at_seconds: float
-    text: str
-    note: str
 
 
 def past_incidents(entries: Iterable[Entry], chosen: Collection[Entry], names: GpuNames) -> list[PastIncident]:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from exporter.base.clock import Moment
-from exporter.config.schema import LONGEST_PAUSE_SECONDS
+from exporter.config.constants import LONGEST_PAUSE_SECONDS
 from exporter.health import baseline, path_state, totals
 from exporter.health.causes import AT_ONCE_SECONDS
 from exporter.health.findings import Findings

@@ -8,7 +8,7 @@ from exporter.base.actions import takes_out_of_service
 from exporter.base.clock import Moment
 from exporter.base.units import printable
 from exporter.core.report import Report
-from exporter.health.incident_text import Incident
+from exporter.health.incident_records import Incident
 from exporter.health.open_incidents import open_incidents
 from exporter.health.state import Finding, Health
 from exporter.kubernetes.conditions import UNHEALTHY, Condition, reason_for, timestamp

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from exporter.app.control_messages import JOB_ID_PATTERN, LONGEST_NAME, MAX_JOB_GPUS, JobEnded, JobStarted
+from exporter.app.control_messages import JOB_ID_PATTERN, MAX_JOB_GPUS, JobEnded, JobStarted
 from exporter.base.units import text
+from exporter.config.constants import LONGEST_NAME
 from exporter.slurm.slurm_config import gpu_names, runs_prolog_without_a_step
 
 DEFAULT_SLURM_CONF = "/etc/slurm/slurm.conf"

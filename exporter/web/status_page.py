@@ -17,7 +17,7 @@ from exporter.core.report import Report
 from exporter.core.snapshot import GpuStatus
 from exporter.doctor.node_report import PORT_COLUMNS, PROTOCOLS, NodeReport, link_matrix, port_row
 from exporter.doctor.readings import Host
-from exporter.health.incident_text import Incident
+from exporter.health.incident_records import Incident
 from exporter.health.verdict import action_for
 from exporter.owners.ownership import owners_in_words, ownership_in
 

@@ -16,13 +16,13 @@ from exporter.app.summary import summarize
 from exporter.base.clock import current_moment
 from exporter.base.records import Failure
 from exporter.cli import status
-from exporter.cli.client import NoAnswer
+from exporter.cli.asking import NoAnswer
 from exporter.cli.columns import width_of
 from exporter.config import Config
 from exporter.core.gpu import Gpu, GpuProcess, Identity, Link, Memory, Partition
 from exporter.core.report import Report
 from exporter.core.snapshot import GpuStatus, Snapshot
-from exporter.health.incident_text import Incident
+from exporter.health.incident_records import Incident
 from exporter.owners.readings import Owner, ProcessOwners
 from tests.rigs.amd.node import port_between
 from tests.rigs.exporter import COMMAND, eventually

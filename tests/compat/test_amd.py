@@ -13,8 +13,8 @@ from exporter.base.clock import Moment
 from exporter.base.records import Failure
 from exporter.compat import amd
 from exporter.compat.feature import AmdCollector
-from exporter.config import Config
-from exporter.config.schema import Compat, ConfigError
+from exporter.config import Config, ConfigError
+from exporter.config.schema import Compat
 from exporter.core.gpu import Gpu, Identity
 from exporter.core.report import Report
 from exporter.core.snapshot import BusDevice, GpuStatus, Snapshot

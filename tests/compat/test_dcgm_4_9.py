@@ -12,7 +12,8 @@ from exporter.app.page import Renderer
 from exporter.app.settings import load_config
 from exporter.compat import dcgm
 from exporter.compat.feature import DcgmCollector
-from exporter.config.schema import Compat, ConfigError
+from exporter.config import ConfigError
+from exporter.config.schema import Compat
 from exporter.health.state import EventCount, Health
 from exporter.health.state_file import EMPTY
 from tests.compat.test_dcgm_fields import SM, among, later_report, samples, second_report, slice_with_activity, values

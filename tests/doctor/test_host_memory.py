@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec import convert
 
-from exporter.app.gpu_rows import GpuRow
+from exporter.app.gpu_row_record import GpuRow
 from exporter.base.meminfo import available_memory_bytes
 from exporter.cli.gpu_table import table_lines, table_notes
 from exporter.core.gpu import GpuProcess

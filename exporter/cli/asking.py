@@ -1,0 +1,24 @@
+"""What asking the daemon over HTTP and over its socket have in common: the failure, and trying again."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+TIMEOUT_SECONDS = 2
+RETRY_SECONDS = 0.25
+
+
+class NoAnswer(Exception):
+    """The daemon could not be reached, or gave no usable answer. The message tells the user why."""
+
+
+def ask_until(ask_once: Callable[[float], T], is_settled: Callable[[T], bool], seconds: float) -> T:
+    """Asks until the answer is settled or the time is up. Each try is given the time that is left, and 2 s at least."""
+    give_up_at = time.monotonic() + seconds
+    while True:
+        answer = ask_once(max(give_up_at - time.monotonic(), TIMEOUT_SECONDS))
+        left = give_up_at - time.monotonic()
+        if is_settled(answer) or left <= 0:
+            return answer
+        time.sleep(min(RETRY_SECONDS, left))

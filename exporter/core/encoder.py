@@ -1,52 +1,85 @@
-"""The text format, byte for byte as prometheus_client writes it, and several times faster.
+"""Writes the text format, with the same series and values as prometheus_client, and several times faster.
 
-Most families, and most lines of the rest, are the same from one scrape to the next, so each is kept with its values.
-Only the series of the last page are kept, so those that come and go leave nothing behind.
+From one scrape to the next, most families do not change at all, and the rest change only in their values. So each
+family's text is kept, with a template for its series. Series that come and go leave nothing behind.
 """
 
+import math
 from collections.abc import Iterable
+from copy import copy
 
-from prometheus_client.utils import floatToGoString
+from exporter.core.family import Family, GroupedRows, Labels, Row
 
-from exporter.core.family import Family, Row
-
-Lines = dict[tuple[str, ...], tuple[float, str, str]]  # by label values: the value, the line's start, and the line
+NOT_FINITE = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
 
 
 class Encoder:
-    """Writes metric families as text, and reuses each line whose value has not changed since the last page."""
+    """Writes metric families as text, and reuses what has not changed since the last page."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, Lines] = {}
-        self._last: dict[str, tuple[list[Row], str]] = {}
+        self._writers: dict[str, FamilyWriter] = {}
 
     def encode(self, family: Family, rows: Iterable[Row]) -> str:
-        rows, last = list(rows), self._last.get(family.name)
-        if last is None or last[0] != rows:
-            last = self._last[family.name] = rows, self._encode_anew(family, rows)
-        return last[1]
-
-    def _encode_anew(self, family: Family, rows: list[Row]) -> str:
         name = family.name
-        before = self._lines.get(name, {})
+        if name not in self._writers:
+            self._writers[name] = FamilyWriter(family)
+        return self._writers[name].write(rows)
+
+
+class FamilyWriter:
+    """Writes one family, page after page."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._groups: object = None
+        self._rows: list[Row] = []
+        self._text = ""
+        self._series: list[Labels] = []
+        self._lines: dict[Labels, str] = {}  # each series' line of the template
+        self._template = ""
+
+    def write(self, rows: Iterable[Row]) -> str:
+        if not isinstance(rows, GroupedRows):
+            self._update(list(rows))
+            self._groups = None
+        elif rows.groups != self._groups:
+            self._update(list(rows))
+            # They are copied, because a collector may give a mapping that is later changed in place.
+            self._groups = [(labels, copy(values)) for labels, values in rows.groups]
+        return self._text
+
+    def _update(self, rows: list[Row]) -> None:
+        if rows != self._rows:
+            self._text = self._fill_template(rows)
+            self._rows = rows
+
+    def _fill_template(self, rows: list[Row]) -> str:
         # A repeated series would make Prometheus reject samples, and cannot survive a dict.
-        lines: Lines = {}
-        for labels, value in rows:
-            if value is None:
-                continue
-            line = before.get(labels)
-            if line is None or line[0] != value:
-                start = line[1] if line else _start(name, family.labels, labels)
-                line = value, start, f"{start}{floatToGoString(value + 0.0)}\n"  # type: ignore[no-untyped-call]
-            lines[labels] = line
-        self._lines[name] = lines
-        if not lines:
-            return ""
-        help_text = family.help.replace("\\", r"\\").replace("\n", r"\n")
-        return f"# HELP {name} {help_text}\n# TYPE {name} {family.type}\n" + "".join([it[2] for it in lines.values()])
+        values = {labels: value + 0.0 for labels, value in rows if value is not None}
+        series = list(values)
+        if series != self._series:
+            self._make_template(series)
+        if math.isfinite(sum(values.values())):
+            return self._template % tuple(values.values())
+        return self._template % tuple(NOT_FINITE.get(str(value), value) for value in values.values())
+
+    def _make_template(self, series: list[Labels]) -> None:
+        """Makes the family's text with `%s` in place of each value."""
+        self._lines = {labels: self._lines.get(labels) or _line(self._family, labels) for labels in series}
+        self._template = _header(self._family) + "".join(self._lines.values()) if series else ""
+        self._series = series
 
 
-def _start(name: str, label_names: tuple[str, ...], values: tuple[str, ...]) -> str:
-    escaped = (value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"") for value in values)
-    pairs = ",".join(f'{label}="{value}"' for label, value in sorted(zip(label_names, escaped, strict=True)))
-    return f"{name}{{{pairs}}} " if pairs else f"{name} "
+def _header(family: Family) -> str:
+    return f"# HELP {family.name} {_escaped(family.help)}\n# TYPE {family.name} {family.type}\n"
+
+
+def _line(family: Family, labels: Labels) -> str:
+    values = (_escaped(value).replace('"', r"\"") for value in labels)
+    pairs = ",".join(f'{name}="{value}"' for name, value in sorted(zip(family.labels, values, strict=True)))
+    return f"{family.name}{{{pairs}}} %s\n" if pairs else f"{family.name} %s\n"
+
+
+def _escaped(text: str) -> str:
+    """Escapes text for the text format, and for the template."""
+    return text.replace("\\", r"\\").replace("\n", r"\n").replace("%", "%%")

@@ -43,6 +43,19 @@ class Family(NamedTuple):
         return self.given_type or ("counter" if self.short_name.endswith("_total") else "gauge")
 
 
+class GroupedRows:
+    """Rows as each thing's labels, with its values by further labels. Two pages compare quickly in this form."""
+
+    def __init__(self, groups: list[tuple[Labels, Mapping[Any, Value] | None]], *, has_one_label: bool) -> None:
+        self.groups = groups
+        self._has_one_label = has_one_label
+
+    def __iter__(self) -> Iterator[Row]:
+        for own, values in self.groups:
+            for key, value in (values or {}).items():
+                yield (*own, key) if self._has_one_label else own + key, value
+
+
 class Declare(Protocol[Thing_co]):
     """Declares a family with series for each thing of one kind, as `per_gpu` and `per_link` do."""
 
@@ -74,7 +87,7 @@ class FamilyCollector(Collector):
         return cls.__name__.removesuffix("Collector").lower()
 
     def collect(self) -> Iterator[Metric]:
-        """Yields metrics for a prometheus_client registry. The page uses the Encoder, which is held equal to this."""
+        """Yields metrics for a prometheus_client registry. The page uses the Encoder, which gives the same values."""
         return (metric for family, rows in self.rows() if (metric := to_metric(family, rows)).samples)
 
 
@@ -95,13 +108,9 @@ def per_each(things: Callable[[Report], list[tuple[Labels, T]]], *labels: str) -
     """Makes a way to declare families about one kind of thing. `things` gives each with its values for `labels`."""
 
     def declare(name: str, help: str, read: Callable[[T], Values], by: Labels = ()) -> Family:
-        def rows(report: Report) -> list[Row]:
+        def rows(report: Report) -> Iterable[Row]:
             found: list[tuple[Labels, Any]] = [(own, read(thing)) for own, thing in report.derive(things)]
-            if len(by) == 1:
-                return [((*own, key), value) for own, values in found if values for key, value in values.items()]
-            if by:
-                return [(own + keys, value) for own, values in found if values for keys, value in values.items()]
-            return found
+            return GroupedRows(found, has_one_label=len(by) == 1) if by else found
 
         return Family(name, help, labels + by, rows)
 

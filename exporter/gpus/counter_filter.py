@@ -57,6 +57,7 @@ class CounterFilter:
     def __init__(self) -> None:
         self._last: dict[Hashable, float] = {}
         self._passed: dict[Hashable, object] = {}  # fields whose last value went through as it was
+        self._sound_links: dict[int, Link] = {}  # by port: the last reading, if it went through as it was
         self._wrapped: dict[Hashable, int] = {}
         self._doubted: dict[Hashable, tuple[float, int]] = {}  # the value, and how many readings in a row agree
         self._was_unreachable = self._withheld = False
@@ -72,7 +73,7 @@ class CounterFilter:
         """Returns the reading without any counter that is in doubt, and with AMD's throttle times."""
         self._withheld = False
         gpu = self._filtered(gpu, ())
-        gpu = replace(gpu, links=tuple(self._filtered(link, (link.port,)) for link in gpu.links))
+        gpu = replace(gpu, links=tuple(map(self._filtered_link, gpu.links)))
         if gpu.dies:
             gpu = replace(gpu, dies=tuple(self._filtered(die, (die.index,)) for die in gpu.dies))
         self._was_unreachable = False
@@ -80,6 +81,25 @@ class CounterFilter:
             doubt = Failure("garbage", "a counter fell or leapt, and is left out until later readings confirm it")
             gpu = replace(gpu, gaps=gpu.gaps | {"counters": doubt})
         return self._with_throttle_times(gpu, now)
+
+    def _filtered_link(self, link: Link) -> Link:
+        """Filters a link. Links have most of a GPU's counters, so the usual case is decided by one comparison."""
+        before = self._sound_links.pop(link.port, None)
+        if before and _has_only_carried_traffic(before, link):
+            filtered = link
+        else:
+            if before:
+                self._record_traffic(before)
+            filtered = self._filtered(link, (link.port,))
+        if filtered is link:
+            self._sound_links[link.port] = link
+        return filtered
+
+    def _record_traffic(self, link: Link) -> None:
+        """Makes this reading's traffic the one that `_filtered` compares the next with."""
+        for name in ("receive_bytes_total", "transmit_bytes_total"):
+            if (value := getattr(link, name)) is not None:
+                self._last[name, (link.port,), None] = self._passed[name, (link.port,)] = value
 
     def _filtered(self, record: R, prefix: tuple[int, ...]) -> R:
         changes: dict[str, Any] = {}
@@ -143,3 +163,18 @@ class CounterFilter:
             throttle_seconds_total=dict(self._card_times.seconds),
             dies=tuple(dies),
         )
+
+
+def _has_only_carried_traffic(before: Link, link: Link) -> bool:
+    """Returns True if the link's errors stand still, and its traffic has neither fallen nor leapt."""
+    return (
+        link.errors_total == before.errors_total
+        and _is_ordinary_step(before.receive_bytes_total, link.receive_bytes_total)
+        and _is_ordinary_step(before.transmit_bytes_total, link.transmit_bytes_total)
+    )
+
+
+def _is_ordinary_step(bytes_before: int | None, bytes_now: int | None) -> bool:
+    if bytes_before is None or bytes_now is None:
+        return bytes_before is bytes_now
+    return 0 <= bytes_now - bytes_before < LARGEST_STEP_BYTES

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from exporter.core.gpu import Gpu
+from exporter.core.gpu import Gpu, Link
 
 # NVIDIA's software slowdown only holds a GPU at its top operating temperature. Older drivers call it "thermal".
 SLOWDOWN_SIGNALS = {
@@ -47,6 +47,7 @@ class Trend(NamedTuple):
     counters: dict[Key, SmoothedCounter] = {}  # noqa: RUF012
     buckets: tuple[tuple[float, dict[Part, float]], ...] = ()  # when each began, on the boot clock, and its growth
     last_at: float | None = None
+    link_errors: tuple[dict[int, dict[str, int]], ...] = ()  # by port, in each of the last two readings
 
     def is_due(self, now: float, spacing_seconds: float) -> bool:
         """Returns True if a reading is late enough to be counted. Counting each request's would confirm a spike."""
@@ -58,7 +59,17 @@ class Trend(NamedTuple):
             for reason, active in gpu.throttle_active.items()
             if active and reason in SLOWDOWN_SIGNALS and reason not in gpu.throttle_seconds_total
         ]
-        return self.counted(_counters(gpu).items(), now, window_seconds, slowdowns)
+        counters = _counters(gpu)
+        link_errors = {link.port: link.errors_total for link in gpu.links}
+        # Links have most of the counters. A third equal reading would change none of them.
+        if self.link_errors != (link_errors, link_errors) or self._gap(now, window_seconds) is None:
+            counters = _link_counters(gpu.links) | counters
+        trend = self.counted(counters.items(), now, window_seconds, slowdowns)
+        return trend._replace(link_errors=(*self.link_errors[-1:], link_errors))
+
+    def _gap(self, now: float, window_seconds: float) -> float | None:
+        """Returns the seconds since the last reading, or None if there was none within the window."""
+        return None if self.last_at is None or now - self.last_at > window_seconds else now - self.last_at
 
     def counted(
         self, readings: Iterable[tuple[Key, float]], now: float, window_seconds: float, conditions: Iterable[Part] = ()
@@ -67,7 +78,7 @@ class Trend(NamedTuple):
 
         Each of `conditions` holds now, and grows by the seconds since the last reading.
         """
-        gap = None if self.last_at is None or now - self.last_at > window_seconds else now - self.last_at
+        gap = self._gap(now, window_seconds)
         counters = {} if gap is None else dict(self.counters)
         growth: dict[Part, float] = {}
         for key, reading in readings:
@@ -88,7 +99,7 @@ class Trend(NamedTuple):
 
     def largest(self, signal: str) -> tuple[str, float]:
         """The part for which the signal has grown most within the window, and by how much."""
-        totals = self.growth(signal)
+        totals = self.growth(signal) if self.buckets else None
         return max(totals.items(), key=lambda item: item[1]) if totals else ("", 0)
 
     def growth(self, signal: str) -> dict[str, float]:
@@ -112,13 +123,18 @@ class Trend(NamedTuple):
         return self._replace(buckets=tuple(buckets))
 
 
+def _link_counters(links: Iterable[Link]) -> dict[Key, float]:
+    counters: dict[Key, float] = {}
+    for link in links:
+        for error, count in link.errors_total.items():
+            if error in LINK_SIGNALS:
+                counters[LINK_SIGNALS[error], str(link.port), error] = count
+    return counters
+
+
 def _counters(gpu: Gpu) -> dict[Key, float]:
-    counters: dict[Key, float] = {
-        (LINK_SIGNALS[error], str(link.port), error): count
-        for link in gpu.links
-        for error, count in link.errors_total.items()
-        if error in LINK_SIGNALS
-    }
+    """Returns the GPU's counters, apart from those of its links."""
+    counters: dict[Key, float] = {}
     for (block, severity), count in gpu.ecc_errors_total.items():
         if severity == "corrected":
             counters["xgmi_corrected" if block == "xgmi_wafl" else "ecc_corrected", block, ""] = count

@@ -1,5 +1,6 @@
 """NVLink state, traffic and errors, from a batch of fields."""
 
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -54,14 +55,14 @@ class NvLinks:
             # Links that are absent with no gap would be taken for lost.
             parts.gaps["links"] = parts.gaps["compute_capability"]
             return ()
-        generation = BLACKWELL if compute_capability >= FIRST_WITH_NVLINK_5 else UP_TO_HOPPER
-        traffic_ids = [field for field, _ in generation.receive + generation.transmit]
-        field_ids = [STATE_FIELD, OWN_SPEED_FIELD, *traffic_ids, *generation.errors.values()]
-        requests = tuple(product(field_ids, ports))
-        fields = gpu_fields if gpu_fields.has(requests) else Fields(self._handle, requests)
+        has_nvlink_5 = compute_capability >= FIRST_WITH_NVLINK_5
+        generation = BLACKWELL if has_nvlink_5 else UP_TO_HOPPER
+        requests = _requests_for(ports, has_nvlink_5=has_nvlink_5)
+        is_in_gpu_batch = gpu_fields.has(requests)
+        fields = gpu_fields if is_in_gpu_batch else Fields(self._handle, requests)
         # On a GB200, ECC totals have no value in a batch with these counters (NVIDIA/DCGM, issue 265).
         # And a batch that has failed by itself would take the GPU's own fields with it.
-        if generation is not BLACKWELL and fields.has(requests):
+        if not has_nvlink_5 and (is_in_gpu_batch or fields.has(requests)):
             self.requests = requests
 
         def state(port: int) -> int:
@@ -81,32 +82,30 @@ class NvLinks:
             in_bytes = {port: count * unit for port, count in fields.counts(field, ports).items()}
             return in_bytes or parts.each("link_traffic", ports, lambda port: _bytes(fields, choices, port))
 
-        def error_counts(field: int) -> dict[int, int] | None:
-            counts = fields.counts(field, ports)
-            return counts or parts.each("link_errors", ports, lambda port: units.count(fields.get(field, port))) or None
-
         # Each value is taken for all ports at once, and port by port only if one lacks it.
         raw_states = fields.counts(STATE_FIELD, ports) or parts.each("link_state", ports, state)
-        states = parts.each("link_state", raw_states, lambda value: units.within(value, 0, 3) in UP_STATES)
+        states = parts.each("link_state", raw_states, _is_up)
         up_ports = [port for port in ports if states.get(port)]
-        speeds = fields.counts(OWN_SPEED_FIELD, up_ports) or parts.each("link_capacity", up_ports, speed)
-        capacities = parts.each("link_capacity", speeds, lambda megabytes: units.within(megabytes, 1, 1e6) * 1e6)
+        speeds = fields.counts(OWN_SPEED_FIELD, ports) if len(up_ports) == len(ports) else {}
+        capacities = parts.each("link_capacity", speeds or parts.each("link_capacity", up_ports, speed), _capacity)
         received, transmitted = traffic(generation.receive), traffic(generation.transmit)
-        errors = parts.each("link_errors", generation.errors, error_counts)
-        return tuple(
-            Link(
-                "nvlink",
-                port,
-                peer=self._peer(port, up=states.get(port, False)),
-                up=states.get(port),
-                capacity_bytes_per_second=capacities.get(port),
-                receive_bytes_total=received.get(port),
-                transmit_bytes_total=transmitted.get(port),
-                errors_total={error: counts[port] for error, counts in errors.items() if counts and port in counts},
-            )
-            for port in ports
-            if port in states or port in received
-        )
+        errors = _errors_by_port(parts, fields, generation, ports)
+        links = []
+        for port in ports:
+            if port in states or port in received:
+                up = states.get(port)
+                link = Link(
+                    "nvlink",
+                    port,
+                    peer=self._peer(port, up=bool(up)),
+                    up=up,
+                    capacity_bytes_per_second=capacities.get(port),
+                    receive_bytes_total=received.get(port),
+                    transmit_bytes_total=transmitted.get(port),
+                    errors_total=errors[port],
+                )
+                links.append(link)
+        return tuple(links)
 
     def _peer(self, port: int, *, up: bool) -> str:
         """Remembered, so that both ends can still be named once the link is down. A switch is no peer."""
@@ -137,6 +136,35 @@ class NvLinks:
             return address
 
         return first_supported(by_type, by_address)
+
+
+@lru_cache(maxsize=8)
+def _requests_for(ports: range, *, has_nvlink_5: bool) -> Requests:
+    generation = BLACKWELL if has_nvlink_5 else UP_TO_HOPPER
+    traffic_ids = [field for field, _ in generation.receive + generation.transmit]
+    return tuple(product([STATE_FIELD, OWN_SPEED_FIELD, *traffic_ids, *generation.errors.values()], ports))
+
+
+@lru_cache(maxsize=4)
+def _is_up(state: int) -> bool:
+    return units.within(state, 0, 3) in UP_STATES
+
+
+@lru_cache(maxsize=4)
+def _capacity(megabytes_per_second: int) -> float:
+    return units.within(megabytes_per_second, 1, 1e6) * 1e6
+
+
+def _errors_by_port(parts: Parts, fields: Fields, generation: Generation, ports: range) -> list[dict[str, int]]:
+    def counts_of(field: int) -> dict[int, int] | None:
+        counts = fields.counts(field, ports)
+        return counts or parts.each("link_errors", ports, lambda port: units.count(fields.get(field, port))) or None
+
+    by_port: list[dict[str, int]] = [{} for _ in ports]
+    for error, counts in parts.each("link_errors", generation.errors, counts_of).items():
+        for port, count in (counts or {}).items():
+            by_port[port][error] = count
+    return by_port
 
 
 def _bytes(fields: Fields, choices: tuple[tuple[int, int], ...], port: int) -> int:

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any, TypeVar
@@ -52,7 +52,6 @@ FIELD_REQUEST = struct.Struct("=II32x")
 FIELD_ENTRY = struct.Struct("=24xII8s")
 FIELD_VALUE_TYPES = dict(enumerate(map(struct.Struct, ("d", "I", "L", "Q", "q", "i", "H"))))
 UNSIGNED_TYPES = (1, 2, 3, 6)
-NO_ENTRY = 0, INVALID_ARGUMENT, b""
 Requests = tuple[tuple[int, int], ...]
 
 _statuses: ContextVar[frozenset[int]] = ContextVar("statuses", default=frozenset())
@@ -80,11 +79,11 @@ def _status_words(status: int) -> str:
 
 
 def call(name: str, *arguments: object) -> Any:
-    if not hasattr(pynvml, name):
+    if (function := getattr(pynvml, name, None)) is None:
         raise SourceError("unsupported", f"this nvidia-ml-py is too old to have {name}")
     try:
         with (driver_call := DriverCall(name)):
-            return getattr(pynvml, name)(*arguments)
+            return function(*arguments)
     except pynvml.NVMLError as error:
         if error.value not in STATUS_REASONS:
             # With hung firmware, each call waits for its own timeout and then gives an unknown error.
@@ -96,15 +95,28 @@ def call(name: str, *arguments: object) -> Any:
         raise SourceError("garbage", f"{name} gave text that is not UTF-8") from None
 
 
+class FieldBatch:
+    """The fields to ask for in one call, each by its id and scope. It is made once, and used at every reading."""
+
+    def __init__(self, requests: Requests) -> None:
+        self.packed = b"".join(FIELD_REQUEST.pack(*request) for request in requests)
+        self.offsets = {request: place * FIELD_ENTRY.size for place, request in enumerate(requests)}
+
+
+_batch_of = lru_cache(maxsize=16)(FieldBatch)
+
+
 @lru_cache(maxsize=16)
-def _packed(requests: Requests) -> bytes:
-    return b"".join(FIELD_REQUEST.pack(*request) for request in requests)
+def _counts_layout(value_type: int, entry_count: int) -> struct.Struct:
+    """Returns the layout that gives the type, status and value of each of these entries, if all are of this type."""
+    value = FIELD_VALUE_TYPES[value_type]
+    return struct.Struct(f"24xII{value.format}{8 - value.size}x" * entry_count)
 
 
-def _field_values(handle: object, requests: Requests) -> bytes:
+def _field_values(handle: object, batch: FieldBatch) -> bytes:
     """The binding's own function fills in its structs one by one, which takes a fifth of a reading."""
-    values = ctypes.create_string_buffer(packed := _packed(requests), len(packed))
-    if status := call_library("nvmlDeviceGetFieldValues", handle, len(requests), values):
+    values = ctypes.create_string_buffer(batch.packed, len(batch.packed))
+    if status := call_library("nvmlDeviceGetFieldValues", handle, len(batch.packed) // FIELD_REQUEST.size, values):
         raise status_error(status, "nvmlDeviceGetFieldValues")
     return values.raw
 
@@ -130,32 +142,43 @@ class Fields:
     """A batch of field values, each asked for by its id and scope, in one call. Each succeeds or fails by itself."""
 
     def __init__(self, handle: object, requests: Requests) -> None:
-        self._entries: dict[tuple[int, int], tuple[int, int, bytes]] = {}
+        self._offsets: dict[tuple[int, int], int] = {}
+        self._entries = b""
         self._failure = Failure("unsupported")
+        batch = _batch_of(requests)
         try:
-            values = _field_values(handle, requests)
-            self._entries = dict(zip(requests, FIELD_ENTRY.iter_unpack(values), strict=True))
+            self._entries = _field_values(handle, batch)
+            self._offsets = batch.offsets
         except SourceError as error:
             self._failure = error.failure
 
     def has(self, requests: Requests) -> bool:
-        return all(map(self._entries.__contains__, requests))
+        return all(map(self._offsets.__contains__, requests))
 
-    def counts(self, field: int, scopes: Iterable[int]) -> dict[int, int]:
-        """Returns the counts by scope, or none unless all are valid. It is far quicker than `get` for each."""
-        found = {}
-        for scope in scopes:
-            value_type, status, raw = self._entries.get((field, scope), NO_ENTRY)
-            if status or value_type not in UNSIGNED_TYPES:
-                return {}
-            found[scope] = FIELD_VALUE_TYPES[value_type].unpack_from(raw)[0]
-        values = found.values()
-        return {} if units.PLACEHOLDER in values or max(values, default=0) > units.LARGEST_COUNT else found
+    def counts(self, field: int, scopes: range) -> dict[int, int]:
+        """Returns the counts by scope, or none unless all are valid. It is far quicker than `get` for each.
+
+        The field's scopes must have been asked for one after another, in order.
+        """
+        start = self._offsets.get((field, scopes[0]))
+        if start is None:
+            return {}
+        entries = self._entries[start : start + len(scopes) * FIELD_ENTRY.size]
+        value_type, _, _ = FIELD_ENTRY.unpack_from(entries)
+        if value_type not in UNSIGNED_TYPES:
+            return {}
+        columns = _counts_layout(value_type, len(scopes)).unpack(entries)
+        value_types, statuses, values = columns[0::3], columns[1::3], columns[2::3]
+        if any(statuses) or value_types.count(value_type) != len(scopes):
+            return {}
+        if units.PLACEHOLDER in values or max(values) > units.LARGEST_COUNT:
+            return {}
+        return dict(zip(scopes, values, strict=True))
 
     def get(self, field: int, scope: int = 0) -> float:
-        if (entry := self._entries.get((field, scope))) is None:
+        if (offset := self._offsets.get((field, scope))) is None:
             raise SourceError(self._failure.reason, self._failure.detail, self._failure.origin)
-        value_type, status, raw = entry
+        value_type, status, raw = FIELD_ENTRY.unpack_from(self._entries, offset)
         if status == INVALID_ARGUMENT:
             # This is how a driver answers for a field that is newer than it is.
             raise SourceError("unsupported")

@@ -1,32 +1,45 @@
 """The exporter's own use of the host."""
 
 import os
+import time
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
-import psutil
-
+from exporter.base.sysfs import names_in
 from exporter.core.snapshot import ProcessUsage
+
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# Places in /proc/PID/stat, counted from the field after the command's name.
+CPU_TICKS = slice(11, 15)  # user and system, of the process and then of its children that have ended
+THREADS, START_TICKS, RESIDENT_PAGES = 17, 19, 21
 
 
 class UsageMeter:
     """Adds up the CPU time, memory, descriptors and threads of the server and its workers."""
 
     def __init__(self) -> None:
-        self._start_time_seconds = psutil.Process().create_time()
-        self._cpu_seconds = 0.0
+        booted_at_seconds = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        self._start_time_seconds = round(booted_at_seconds + int(_stat("self")[START_TICKS]) / TICKS_PER_SECOND, 2)
+        self._cpu_ticks = 0
 
     def measure(self, worker_pids: Iterable[int]) -> ProcessUsage:
-        cpu_seconds = 0.0
-        resident_bytes = open_fds = threads = processes = 0
-        for pid in (os.getpid(), *worker_pids):
-            with suppress(psutil.Error), (process := psutil.Process(pid)).oneshot():
+        cpu_ticks = resident_bytes = open_fds = threads = processes = 0
+        for process in ("self", *map(str, worker_pids)):
+            with suppress(OSError, IndexError):
+                fields = _stat(process)
+                resident_bytes += int(fields[RESIDENT_PAGES]) * PAGE_BYTES
+                cpu_ticks += sum(map(int, fields[CPU_TICKS]))
+                threads += int(fields[THREADS])
                 processes += 1
-                times = process.cpu_times()
-                cpu_seconds += times.user + times.system + times.children_user + times.children_system
-                resident_bytes += process.memory_info().rss
-                threads += process.num_threads()
-                open_fds += process.num_fds()
+                open_fds += len(names_in(f"/proc/{process}/fd"))
         # The kernel rounds a reaped worker's time afresh, which can take a tick off the sum.
-        self._cpu_seconds = max(self._cpu_seconds, round(cpu_seconds, 2))
-        return ProcessUsage(self._start_time_seconds, self._cpu_seconds, resident_bytes, open_fds, threads, processes)
+        self._cpu_ticks = max(self._cpu_ticks, cpu_ticks)
+        cpu_seconds = self._cpu_ticks / TICKS_PER_SECOND
+        return ProcessUsage(self._start_time_seconds, cpu_seconds, resident_bytes, open_fds, threads, processes)
+
+
+def _stat(process: str) -> list[bytes]:
+    """Returns the fields of a process's `stat` file that follow its name. psutil would open three files for them."""
+    return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()

@@ -1,6 +1,7 @@
 """Runs the daemon, with its HTTP server, its control socket and its signals."""
 
 import asyncio
+import gc
 import signal
 import socket
 from argparse import Namespace
@@ -20,6 +21,9 @@ from exporter.web.routes import make_app
 from exporter.web.security import Security
 from exporter.web.server import bind, serving, url_of
 
+# A scrape makes thousands of objects and frees them all. At Python's usual threshold, it would collect a dozen times.
+OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
 
 def run(options: Namespace) -> int:
     # Until the loop handles it, a reload must not end the process.
@@ -31,6 +35,7 @@ def run(options: Namespace) -> int:
         # A real node's config must not put simulated GPUs in front of its Prometheus.
         addresses = (f"127.0.0.1:{host_and_port(addresses[0])[1]}",)
     security = Security(options.web_config_file)
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     asyncio.run(_serve(options, config, bind(addresses), security))
     return 0
 

@@ -99,6 +99,7 @@ class Worker(Generic[S]):
         self._one_thread = spec.one_thread
         self._jobs: dict[int, Job] = {}
         self._job_numbers = count()
+        self._unsent = b""
         self._late_answers: dict[Call, Answer] = {}
         self._has_started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         ours, theirs = socket.socketpair()
@@ -109,6 +110,7 @@ class Worker(Generic[S]):
                 ours.close()
                 raise
         self._send(spec.make_source, spec.one_thread)
+        self._flush()
         self._listening = asyncio.create_task(self._listen(ours))
         self._listening.add_done_callback(lambda _: ours.close())
 
@@ -176,11 +178,19 @@ class Worker(Generic[S]):
         return self._jobs[number]
 
     def _send(self, *message: object) -> None:
+        """Sends a message at the loop's next turn, so that the calls for all GPUs wake the worker only once."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent += pickle.dumps(message)
+
+    def _flush(self) -> None:
         assert self.process.stdin
+        unsent, self._unsent = self._unsent, b""
         # A worker that has died shows as the end of the stream, in `_listen`.
         with suppress(OSError):
-            pickle.dump(message, self.process.stdin)
-            self.process.stdin.flush()
+            if not self.ended:
+                self.process.stdin.write(unsent)
+                self.process.stdin.flush()
 
     async def _listen(self, connection: socket.socket) -> None:
         reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MAX_LINE_BYTES)

@@ -58,7 +58,12 @@ class Process:
         self._input += data
 
     def flush(self):
-        message, self._input = pickle.load(io.BytesIO(self._input)), b""
+        data, self._input = self._input, b""
+        stream = io.BytesIO(data)
+        while stream.tell() < len(data):
+            self._receive(pickle.load(stream))
+
+    def _receive(self, message):
         if self._one_thread is None:
             _, self._one_thread = message
             if self._machine.python_starts:

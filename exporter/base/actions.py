@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 Action = Literal["none", "watch", "drain", "reset", "reboot", "replace"]
 ACTIONS: tuple[Action, ...] = get_args(Action)
+OUT_OF_SERVICE = frozenset(ACTIONS[ACTIONS.index("drain") :])
 
 
 def worst(*actions: Action) -> Action:
@@ -11,4 +12,4 @@ def worst(*actions: Action) -> Action:
 
 
 def takes_out_of_service(action: Action) -> bool:
-    return ACTIONS.index(action) >= ACTIONS.index("drain")
+    return action in OUT_OF_SERVICE

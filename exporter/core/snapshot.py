@@ -1,5 +1,6 @@
 """Everything that is known about the node at one moment."""
 
+from functools import cached_property
 from typing import TypeVar
 
 from exporter.base.clock import Moment
@@ -65,7 +66,7 @@ class ProcessUsage(Record, frozen=True):
     processes: int
 
 
-class Snapshot(Record, frozen=True):
+class Snapshot(Record, frozen=True, dict=True):
     """The GPUs as one poll read them, and the records that the features have added."""
 
     taken_at: Moment
@@ -87,6 +88,20 @@ class Snapshot(Record, frozen=True):
     def card_count(self) -> int:
         """The number of GPUs, not counting a CPU's integrated graphics."""
         return sum(not gpu.identity.is_integrated for gpu in self.gpus)
+
+    @cached_property
+    def readings_by_model(self) -> dict[str, dict[str, Gpu]]:
+        """The readable GPUs of each model, by address."""
+        by_model: dict[str, dict[str, Gpu]] = {}
+        for gpu in self.gpus:
+            if gpu.reading:
+                by_model.setdefault(gpu.identity.model, {})[gpu.address] = gpu.reading
+        return by_model
+
+    @cached_property
+    def links_up(self) -> dict[str, int]:
+        """How many links each readable GPU has up, by address."""
+        return {gpu.address: [link.up for link in gpu.reading.links].count(True) for gpu in self.gpus if gpu.reading}
 
     def find(self, kind: type[T]) -> T | None:
         """A feature's record. There is none if its survey is off, has not finished yet, or has expired."""

@@ -131,6 +131,9 @@ class _Grouping:
         self._serious: list[Group] = []  # those that can explain another finding
         self._by_place: dict[str, Group] = {}  # the same, by the address of each GPU or device that they are about
         self._by_kind: dict[tuple[str, ...], Group] = {}  # the latest with each kind of cause
+        # By the id of a group: its findings of each GPU, and whether it has lost one. A group can be very large.
+        self._findings_of: dict[tuple[int, str], list[Finding]] = {}
+        self._with_lost_gpu: set[int] = set()
 
     def add_cause(self, cause: Finding) -> None:
         group = self._at_its_place(cause) or self._alike(cause) or self._explaining(cause)
@@ -143,7 +146,7 @@ class _Grouping:
         peers = {peer for end in ends for peer in end.tracking.peers}
         for address in (*gpus, *sorted(peers)):
             group = self._by_place.get(address)
-            if group and _can_take_links_down(group, address):
+            if group and _can_take_links_down(self._own_findings(group, address)):
                 self._add(ends, group)
                 return
         if len(gpus) == 2 and peers.issubset(gpus):
@@ -156,9 +159,12 @@ class _Grouping:
     def add_follower(self, finding: Finding) -> None:
         """Adds an effect, a finding that is only watched, or one that is independent of all other kinds."""
         group = self._at_its_place(finding)
-        if group is None or not _may_join_at_its_place(finding, group):
+        if group is None or not _may_join_at_its_place(finding, group, self._own_findings(group, finding.gpu)):
             group = self._explaining(finding) or self._alike(finding)
         self._add([finding], group)
+
+    def _own_findings(self, group: Group, gpu: str) -> list[Finding]:
+        return self._findings_of.get((id(group), gpu), [])
 
     def _at_its_place(self, finding: Finding) -> Group | None:
         return next((self._by_place[place] for place in _places(finding) if place in self._by_place), None)
@@ -176,7 +182,11 @@ class _Grouping:
         """Returns the group elsewhere on the node that explains the finding and began nearest to it in time."""
         if not (is_effect(finding) or finding.name in (*STALLED_FINDINGS, *BUS_FINDINGS, "link_down")):
             return None
-        groups = [group for group in self._serious if _explains(group, finding)]
+        groups = [
+            group
+            for group in self._serious
+            if _explains(group.findings[0], finding, has_lost_gpu=id(group) in self._with_lost_gpu)
+        ]
         return min(groups, key=lambda group: abs(_began_at(group.findings[0]) - _began_at(finding)), default=None)
 
     def _add(self, findings: list[Finding], group: Group | None, link: tuple[str, ...] = ()) -> None:
@@ -189,6 +199,10 @@ class _Grouping:
             if _can_explain_others(first):
                 self._serious.append(group)
         group.findings.extend(findings)
+        for finding in findings:
+            self._findings_of.setdefault((id(group), finding.gpu), []).append(finding)
+            if _is_of_a_lost_gpu(finding):
+                self._with_lost_gpu.add(id(group))
         for finding in filter(_can_explain_others, findings):
             for place in _places(finding):
                 self._by_place.setdefault(place, group)
@@ -196,21 +210,21 @@ class _Grouping:
 
 def _joined_by_links(findings: list[Finding]) -> list[list[Finding]]:
     """Returns the findings of links in sets, so that those of one link, or of links to one GPU, are together."""
-    sets: list[tuple[set[str], list[Finding]]] = []
+    sets: dict[int, tuple[set[str], list[Finding]]] = {}  # by the place of the set's last finding
+    set_of_gpu: dict[str, int] = {}
     by_gpu: dict[str, list[Finding]] = {}
     for finding in findings:
         by_gpu.setdefault(finding.gpu, []).append(finding)
-    for finding in findings:
+    for place, finding in enumerate(findings):
         gpus = {finding.gpu, *finding.tracking.peers, *_likely_peers(finding, by_gpu)}
-        joined, apart = [], []
-        for other_gpus, others in sets:
-            if gpus.isdisjoint(other_gpus):
-                apart.append((other_gpus, others))
-            else:
-                gpus |= other_gpus
-                joined += others
-        sets = [*apart, (gpus, [*joined, finding])]
-    return [causes_first(joined) for _, joined in sets]
+        joined = []
+        for other_place in sorted({set_of_gpu[gpu] for gpu in gpus if gpu in set_of_gpu}):
+            other_gpus, others = sets.pop(other_place)
+            gpus |= other_gpus
+            joined += others
+        sets[place] = gpus, [*joined, finding]
+        set_of_gpu |= dict.fromkeys(gpus, place)
+    return [causes_first(joined) for _, joined in sets.values()]
 
 
 def _likely_peers(finding: Finding, by_gpu: dict[str, list[Finding]]) -> list[str]:
@@ -238,25 +252,24 @@ def _logged_by_both_ends(link_sets: list[list[Finding]], findings: list[Finding]
     return logged
 
 
-def _may_join_at_its_place(finding: Finding, group: Group) -> bool:
+def _may_join_at_its_place(finding: Finding, group: Group, own: list[Finding]) -> bool:
     """Returns True if a finding belongs to an incident that its GPU or device is already part of.
 
-    A GPU that only has the effects of another's fault, or a faulty link, keeps its own warnings apart.
+    `own` are that GPU's findings in the incident. If they are only the effects of another's fault, or a faulty link,
+    the GPU keeps its warnings apart.
     """
     if finding.name.startswith(INDEPENDENT_PREFIXES):
         return False
     if is_effect(finding) or finding.name in ("gpu_slow", REPEAT_OFFENDER) or (group.link and finding.tracking.events):
         return True
-    own = [other for other in group.findings if other.gpu == finding.gpu]
     return any(_can_lead(other) and other.name not in LINK_FINDINGS for other in own)
 
 
-def _explains(group: Group, finding: Finding) -> bool:
-    """Returns True if an incident of another GPU, or of the node, can explain this finding."""
-    cause = group.findings[0]
+def _explains(cause: Finding, finding: Finding, *, has_lost_gpu: bool) -> bool:
+    """Returns True if the incident with this cause, of another GPU or of the node, can explain this finding."""
     at_once = began_within(AT_ONCE_SECONDS, cause, finding)
     if finding.name in BUS_FINDINGS:
-        return at_once and (cause.name in BUS_FINDINGS or has_lost_a_gpu(group))
+        return at_once and (cause.name in BUS_FINDINGS or has_lost_gpu)
     if cause.name.startswith("rdma_"):
         return False
     if finding.name in STALLED_FINDINGS:
@@ -264,8 +277,8 @@ def _explains(group: Group, finding: Finding) -> bool:
     if _began_at(cause) > _began_at(finding) + AT_ONCE_SECONDS:
         return False
     if finding.name == "gpus_too_few":
-        return has_lost_a_gpu(group)
-    takes_links = has_lost_a_gpu(group) or cause.name in NVSWITCH_FINDINGS
+        return has_lost_gpu
+    takes_links = has_lost_gpu or cause.name in NVSWITCH_FINDINGS
     if finding.name == "link_down":
         return takes_links
     if finding.tracking.events and finding.tracking.events[0] in NVLINK_EVENTS:
@@ -275,12 +288,15 @@ def _explains(group: Group, finding: Finding) -> bool:
 
 def has_lost_a_gpu(group: Group) -> bool:
     """Returns True if one of the incident's GPUs has left the bus, hangs or cannot be started."""
-    return any(finding.name in SPREADING_FINDINGS or is_off_the_bus(finding) for finding in group.findings)
+    return any(map(_is_of_a_lost_gpu, group.findings))
 
 
-def _can_take_links_down(group: Group, gpu: str) -> bool:
-    """Returns True if this GPU has stopped or logged a fatal error. A worn memory does nothing to its links."""
-    own = [finding for finding in group.findings if finding.gpu == gpu]
+def _is_of_a_lost_gpu(finding: Finding) -> bool:
+    return finding.name in SPREADING_FINDINGS or is_off_the_bus(finding)
+
+
+def _can_take_links_down(own: list[Finding]) -> bool:
+    """Returns True if a GPU with these findings has stopped or logged a fatal error. A worn memory leaves links up."""
     return any(finding.tracking.events or finding.name in (*SPREADING_FINDINGS, *BUS_FINDINGS) for finding in own)
 
 

@@ -17,19 +17,21 @@ from exporter.health.rules.logged import fatal_error_on_node
 from exporter.health.rules.rdma import rdma_port_down
 from exporter.health.state import Health
 from exporter.health.verdict import action_for, describe_with_owners, unordered_findings
+from exporter.owners.ownership import owners_of_each_gpu, ownership
 
 
 def finding_check(rule: Rule) -> Check:
     def judge(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
         findings = unordered_findings(snapshot)
-        if not any(finding.name == rule.name for finding in findings):
+        if rule.name not in [finding.name for finding in findings]:
             return
         resets_all = any(finding.name == fatal_error_on_node.name for finding in findings)
+        owners = owners_of_each_gpu(ownership(snapshot, config))
         for finding in causes_first(findings):
             if finding.name == rule.name:
                 yield CheckResult.of(
                     "error" if takes_out_of_service(finding.action) else "warn",
-                    describe_with_owners(finding, snapshot, config),
+                    describe_with_owners(finding, owners.get(finding.gpu, "")),
                     step_for(finding, resets_all=resets_all),
                     finding.gpu,
                     finding.action,

@@ -13,7 +13,7 @@ from exporter.gpus.vendors import VENDORS
 from exporter.health.causes import is_effect
 from exporter.health.incident_records import FindingKey, Incident
 from exporter.health.incidents import recent_incidents
-from exporter.health.nvlink_faults import may_be_of_nvlink_domain
+from exporter.health.nvlink_faults import has_nvlink_domain, may_be_of_nvlink_domain
 from exporter.health.open_incidents import open_incidents
 from exporter.health.rules.logged import EVENTS
 from exporter.health.rules.rdma import EXPECTED_COUNT
@@ -95,6 +95,8 @@ def _of_nvlink_domain(report: Report) -> dict[tuple[str, str], bool]:
     findings = report.derive(_findings)
     if not findings or (health := report.snapshot.find(Health)) is None:
         return {}
+    if not has_nvlink_domain(health.state):
+        return dict.fromkeys(findings, False)
     return {labels: may_be_of_nvlink_domain(finding, health.state) for labels, finding in findings.items()}
 
 

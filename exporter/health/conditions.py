@@ -21,13 +21,13 @@ def judge_conditions(
     rules: Iterable[ConditionRule], shared: NodeInput, findings: Findings, debouncer: Debouncer, now: Moment
 ) -> list[Unread]:
     """Judges one GPU, or the node. Returns the failed readings that a rule which drains was in need of."""
-    config, unread = shared.config, []
+    config, address, unread = shared.config, shared.address, []
     for rule in rules:
         if not rule.is_enabled(config):
-            debouncer.switch_off(rule, shared.address, now)
+            debouncer.switch_off(rule, address, now)
             continue
         inputs = shared
-        if finding := findings.get(rule.name, shared.address):
+        if finding := findings.get(rule.name, address):
             # The action follows the config in effect, even while the GPU cannot be read.
             action = rule.action_for(finding.tracking.own_action or finding.action, config)
             finding = replace(finding, action=action, suspended=False)
@@ -41,7 +41,7 @@ def judge_conditions(
         if answer is UNKNOWN and isinstance(inputs, GpuInput):
             answer = _why_unknown(rule, inputs)
         if isinstance(answer, Unread) and (answer.broken_rule or takes_out_of_service(rule.action_for(None, config))):
-            unread.append(answer._replace(gpu=shared.address))
+            unread.append(answer._replace(gpu=address))
         debouncer.apply(rule, inputs, answer, now)
     return unread
 

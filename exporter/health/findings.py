@@ -24,7 +24,10 @@ class Findings:
         self.drains = Drains(state)
         self.totals = state.totals
         self._gpus = gpus
-        self._findings = {(finding.name, finding.gpu): finding for finding in state.findings}
+        self._findings: dict[tuple[str, str], Finding] = {}
+        self._by_gpu: dict[str, dict[str, Finding]] = {}  # the same, by address and then by name
+        for finding in state.findings:
+            self._put(finding)
 
     def __iter__(self) -> Iterator[Finding]:
         return iter(list(self._findings.values()))
@@ -33,7 +36,7 @@ class Findings:
         return self._findings.get((name, gpu))
 
     def of(self, gpu: str) -> list[Finding]:
-        return [finding for finding in self._findings.values() if finding.gpu == gpu]
+        return list(self._by_gpu.get(gpu, {}).values())
 
     def new_finding(self, rule: Rule, gpu: str, now: Moment, age_seconds: float = 0) -> Finding:
         """Returns a new finding that began this long ago. It is not stored, and `with_fault` has yet to fill it in."""
@@ -82,10 +85,11 @@ class Findings:
             self.totals = with_remedy(self.totals, before, "cleared")
             if before.tracking.incident:
                 self._record_ending(before, "cleared", now)
-        self._findings[finding.name, finding.gpu] = finding
+        self._put(finding)
 
     def end(self, finding: Finding, ended_by: EndedBy, now: Moment, *, by_a_person: bool = False) -> None:
         del self._findings[finding.name, finding.gpu]
+        del self._by_gpu[finding.gpu][finding.name]
         self.drains.record_ending(finding, ended_by, by_a_person=by_a_person)
         self.totals = with_remedy(self.totals, finding, ended_by)
         # A hidden finding was counted, and went into the history, when it was hidden.
@@ -118,6 +122,10 @@ class Findings:
 
     def record(self, entry: Entry) -> None:
         self.entries = with_entry(self.entries, entry, self._gpus)
+
+    def _put(self, finding: Finding) -> None:
+        self._findings[finding.name, finding.gpu] = finding
+        self._by_gpu.setdefault(finding.gpu, {})[finding.name] = finding
 
     def _record_ending(self, finding: Finding, ended_by: EndedBy, now: Moment) -> None:
         entry = entry_for(finding, self._card(finding))

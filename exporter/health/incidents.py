@@ -34,7 +34,7 @@ def incidents_of(state: State, address: str, leave_out: Callable[[Entry], bool] 
     """Returns the incidents that count against the card at this address, without the findings to leave out."""
     card = identity_at(state.gpus, address)
     entries = [entry for key in keys_of(address, card) for entry in state.entries.get(key, ())]
-    entries += [entry_for(finding, card) for finding in state.findings if finding.gpu == address]
+    entries += [entry_for(finding, card) for finding in state.findings_by_gpu.get(address, ())]
     starts: dict[int, float] = {}
     for entry in entries:
         if entry.incident and not leave_out(entry):
@@ -77,6 +77,9 @@ def numbered(
         if finding.tracking.incident:
             going_on[finding.gpu] = finding.tracking.incident, finding.tracking.is_forgiven
     draining = [finding for finding in findings if finding.drains]
+    draining_by_name: dict[str, list[Finding]] = {}
+    for finding in draining:
+        draining_by_name.setdefault(finding.name, []).append(finding)
     result = []
     for finding in findings:
         tracking = finding.tracking
@@ -86,7 +89,11 @@ def numbered(
                 last_incident = max(last_incident + 1, int(now.wall_seconds))
                 going_on[finding.gpu] = last_incident, False
             incident, is_forgiven = going_on[finding.gpu]
-            is_excused = tracking.is_excused or _has_another_cause(finding, draining, gpu_count)
+            is_excused = (
+                tracking.is_excused
+                or _has_another_cause(finding, draining)
+                or _struck_all_at_once(finding, draining_by_name[finding.name], gpu_count)
+            )
             tracking = replace(tracking, incident=incident, is_forgiven=is_forgiven, is_excused=is_excused)
         elif not finding.suspended:
             tracking = replace(tracking, incident=0, is_forgiven=False, is_excused=False)
@@ -98,24 +105,27 @@ def _is_part_of_an_incident(finding: Finding) -> bool:
     return bool(finding.gpu) and finding.drains and finding.name != REPEAT_OFFENDER
 
 
-def _has_another_cause(finding: Finding, draining: list[Finding], gpu_count: int) -> bool:
+def _has_another_cause(finding: Finding, draining: list[Finding]) -> bool:
     """Returns True if a job, the node or another GPU caused this finding."""
     events = finding.tracking.events
     if finding.name in JOB_FINDINGS or (events and JOB_XIDS.issuperset(events)):
         return True
     if finding.tracking.next_step == RELOAD:
         return True  # The driver's library and its kernel module differ.
-    at_once = [other for other in draining if began_within(AT_ONCE_SECONDS, other, finding)]
-    struck = {other.gpu for other in draining if other.name == finding.name}
-    if len(struck) >= max(gpu_count, 2):
-        # A GPU that had the finding long before the others is not excused when they follow.
-        alike = [other for other in at_once if other.name == finding.name]
-        # Every GPU logs the Xid that asks for a reboot. The one that also logged a cause is to blame.
-        causes = set(events) - FOLLOW_ON_EVENTS - JOB_XIDS
-        sharers = [sum(cause in other.tracking.events for other in alike) for cause in causes]
-        if min(sharers, default=len(alike)) * 2 > gpu_count:
-            return True
     if finding.name == "gpu_unresponsive":
         # One GPU that has failed can hold the driver's lock for all.
-        return any(may_cause(other, finding) for other in at_once if other.name != finding.name)
+        others = (other for other in draining if other.name != finding.name)
+        return any(began_within(AT_ONCE_SECONDS, other, finding) and may_cause(other, finding) for other in others)
     return finding.tracking.is_effect and any(may_cause(other, finding) for other in draining)
+
+
+def _struck_all_at_once(finding: Finding, same_name: list[Finding], gpu_count: int) -> bool:
+    """Returns True if every GPU has this finding, and most got it together and for the same cause."""
+    if len(same_name) < max(gpu_count, 2):
+        return False
+    # A GPU that had the finding long before the others is not excused when they follow.
+    alike = [other for other in same_name if began_within(AT_ONCE_SECONDS, other, finding)]
+    # Every GPU logs the Xid that asks for a reboot. The one that also logged a cause is to blame.
+    causes = set(finding.tracking.events) - FOLLOW_ON_EVENTS - JOB_XIDS
+    sharers = [sum(cause in other.tracking.events for other in alike) for cause in causes]
+    return min(sharers, default=len(alike)) * 2 > gpu_count

@@ -104,9 +104,10 @@ class LoggedFaults:
         self, snapshot: Snapshot, path: PathView, elapsed_seconds: float, config: Config, now: Moment
     ) -> None:
         """Counts quiet time for each finding whose GPU was read, and drains for an old fault if the GPU is unwell."""
+        gpus_at = {gpu.address: (gpu,) for gpu in snapshot.gpus}
         for finding in self._logged_findings():
             rule, tracking = RULES[finding.name], finding.tracking
-            gpus = [gpu for gpu in snapshot.gpus if finding.gpu in ("", gpu.address)]
+            gpus = gpus_at.get(finding.gpu, ()) if finding.gpu else snapshot.gpus
             is_undecided = tracking.predates_exporter and not tracking.clean_readings
             if is_undecided and any(_shows_a_fault(gpu, self.counts[gpu.address]) for gpu in gpus):
                 self._findings.store(replace(finding, tracking=replace(tracking, predates_exporter=False)), now)

@@ -14,9 +14,13 @@ FOLLOWERS = ("recovery_action", "cuda_unusable", REPEAT_OFFENDER)
 RECOVERY_REQUEST_PREFIX = "asks_"  # of the events of Xid 154
 
 
+def has_nvlink_domain(state: State) -> bool:
+    return any(gpu.identity.nvlink_domain for gpu in state.gpus.values())
+
+
 def may_be_of_nvlink_domain(finding: Finding | Entry, state: State) -> bool:
     """Returns True if the node is in an NVLink domain, and one of the domain's switches can explain all the finding."""
-    if not any(gpu.identity.nvlink_domain for gpu in state.gpus.values()):
+    if not has_nvlink_domain(state):
         return False
     entry = entry_for(finding, Identity()) if isinstance(finding, Finding) else finding
     if _is_nvlink_fault(entry):

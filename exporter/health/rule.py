@@ -137,8 +137,9 @@ class GpuInput(NodeInput, frozen=True, kw_only=True):
 
     def siblings(self) -> dict[str, Gpu]:
         """Returns the other readable GPUs of this model, by address."""
-        alike = (gpu for gpu in self.snapshot.gpus if gpu.identity.model == self.gpu.identity.model)
-        return {gpu.address: gpu.reading for gpu in alike if gpu.reading and gpu is not self.gpu}
+        siblings = dict(self.snapshot.readings_by_model.get(self.gpu.identity.model, {}))
+        siblings.pop(self.gpu.address, None)
+        return siblings
 
 
 class Rule(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,7 @@ A time is on the wall clock, for display, unless its name ends in `boot_seconds`
 missing from the file.
 """
 
+from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct, field
@@ -190,7 +191,7 @@ class Totals(Record, frozen=True):
     open_drain: OpenDrain | None = None
 
 
-class State(Record, frozen=True):
+class State(Record, frozen=True, dict=True):
     """All that survives a restart of the daemon."""
 
     version: int
@@ -217,9 +218,17 @@ class State(Record, frozen=True):
     drained_at_boot_seconds: float | None = None  # when a finding that drains was last open
     cleared_at_boot_seconds: dict[str, float] = {}  # by a finding's name and GPU, with a space between
 
-    @property
+    @cached_property
     def open_findings(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.is_open]
+
+    @cached_property
+    def findings_by_gpu(self) -> dict[str, list[Finding]]:
+        """Returns the findings, open or hidden, of each GPU that has any. The node's own have an empty address."""
+        by_gpu: dict[str, list[Finding]] = {}
+        for finding in self.findings:
+            by_gpu.setdefault(finding.gpu, []).append(finding)
+        return by_gpu
 
     @property
     def is_drained(self) -> bool:

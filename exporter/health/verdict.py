@@ -40,8 +40,10 @@ def unordered_findings(snapshot: Snapshot) -> list[Finding]:
 
 def action_for(gpu: GpuStatus, snapshot: Snapshot) -> Action | None:
     """Returns what the GPU's worst finding calls for, or None if that is not known."""
-    action = worst(*(finding.action for finding in unordered_findings(snapshot) if finding.gpu == gpu.address))
-    health = snapshot.find(Health)
+    health, findings = snapshot.find(Health), []
+    if health and not snapshot.paused_until_seconds:
+        findings = health.state.findings_by_gpu.get(gpu.address, [])
+    action = worst(*(finding.action for finding in findings if finding.is_open))
     if takes_out_of_service(action):
         return action
     if gpu.reading is None or gpu.reading.is_empty:
@@ -66,8 +68,7 @@ def describe(finding: Finding) -> str:
     return f"{who}: {finding.evidence}, since {time_in_words(finding.since_seconds)}"
 
 
-def describe_with_owners(finding: Finding, snapshot: Snapshot, config: Config) -> str:
-    owners = owners_in_words(ownership(snapshot, config), finding.gpu)
+def describe_with_owners(finding: Finding, owners: str) -> str:
     return f"{describe(finding)}. On it: {owners}" if owners else describe(finding)
 
 
@@ -84,7 +85,8 @@ def verdict_of(snapshot: Snapshot, config: Config, now: Moment) -> Verdict:
         limit = "" if config.health.read_kernel_log else ", but the kernel log is not read"
         return Verdict("current", "none", f"{len(snapshot.gpus)} GPUs, and no finding{limit}")
     more = f" (and {len(findings) - 1} more)" if len(findings) > 1 else ""
-    reason = f"{findings[0].name}: {describe_with_owners(findings[0], snapshot, config)}{more}"
+    owners = owners_in_words(ownership(snapshot, config), findings[0].gpu)
+    reason = f"{findings[0].name}: {describe_with_owners(findings[0], owners)}{more}"
     if findings[0].tracking.is_effect and (silent := _silent_gpu(snapshot, findings[0])) and silent.failure:
         reason = f"GPU {silent.address} gives no reading: {explain(silent.failure)}. After it, {reason}"
     return Verdict("current", action, reason)

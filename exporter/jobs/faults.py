@@ -10,7 +10,7 @@ from exporter.health.causes import grouped
 from exporter.health.history import REPEAT_OFFENDER
 from exporter.health.rule import EventRule
 from exporter.health.rules import RULES
-from exporter.health.state import NEVER, EventCount, Finding
+from exporter.health.state import NEVER, EventCount, Finding, State
 from exporter.jobs.readings import JobFinding
 from exporter.jobs.state import Job
 
@@ -18,18 +18,20 @@ from exporter.jobs.state import Job
 APPLICATION_XIDS = ("13", "31", "43")
 
 
-def with_faults(job: Job, open_findings: Sequence[Finding]) -> Job:
+def with_faults(job: Job, state: State) -> Job:
     """Returns the job with any new findings that hit it, or the same object if there is none.
 
     A finding that is only watched is recorded, and is not counted as a fault. Each keeps the worst action that it had.
     """
-    hits = [finding for finding in open_findings if _hits(finding, job)]
+    hits = []
+    for address in ("", *job.spans):
+        hits += [finding for finding in state.findings_by_gpu.get(address, ()) if _hits(finding, job)]
     recorded = {(finding.name, finding.gpu): finding for finding in job.record.findings}
     if all(_is_up_to_date(finding, recorded.get((finding.name, finding.gpu)), job) for finding in hits):
         return job
     faults, counted = job.faults, dict(job.counted)
-    for incident in grouped(open_findings):
-        own = [finding for finding in incident.findings if finding in hits]
+    for incident in grouped(state.open_findings):
+        own = [finding for finding in incident.findings if _hits(finding, job)]
         if any(finding.drains for finding in own) and not any(_is_counted(finding, job) for finding in own):
             faults += 1
         for finding in own:
@@ -55,7 +57,7 @@ def _hits(finding: Finding, job: Job) -> bool:
 
     A finding of the node hits a job that held any GPU.
     """
-    if finding.name == REPEAT_OFFENDER or finding.tracking.predates_exporter:
+    if not finding.is_open or finding.name == REPEAT_OFFENDER or finding.tracking.predates_exporter:
         return False
     times = [_began_at(finding)]
     if isinstance(RULES.get(finding.name), EventRule):
@@ -65,11 +67,12 @@ def _hits(finding: Finding, job: Job) -> bool:
 
 def _held_at(job: Job, gpu: str, at_boot_seconds: float) -> bool:
     """Returns True if the job held this GPU at that time. An empty address stands for any GPU."""
-    for address, span in job.spans.items():
-        until = math.inf if span.until_boot_seconds is None else span.until_boot_seconds
-        if gpu in ("", address) and span.from_boot_seconds < at_boot_seconds <= until:
-            return True
-    return False
+    if not gpu:
+        return any(_held_at(job, address, at_boot_seconds) for address in job.spans)
+    if (span := job.spans.get(gpu)) is None:
+        return False
+    until = math.inf if span.until_boot_seconds is None else span.until_boot_seconds
+    return span.from_boot_seconds < at_boot_seconds <= until
 
 
 def _is_counted(finding: Finding, job: Job) -> bool:

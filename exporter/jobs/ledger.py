@@ -89,12 +89,11 @@ class Ledger:
         return Saved(self._boot_id, dict(self._cards.marks), tuple(self.table) if is_complete else changed)
 
     def _add_faults(self, state: State, now: Moment) -> None:
-        findings = state.open_findings
         xids = [count for count in state.event_counts if count.gpu and count.event in APPLICATION_XIDS]
-        if not (findings or xids):
+        if not (state.open_findings or xids):
             return
         for job in [*self.table.running.values(), *self._recently_ended(now)]:
-            if (updated := with_application_xids(with_faults(job, findings), xids)) is not job:
+            if (updated := with_application_xids(with_faults(job, state), xids)) is not job:
                 self.table.store(updated)
 
     def _recently_ended(self, now: Moment) -> Iterator[Job]:

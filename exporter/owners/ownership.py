@@ -74,7 +74,8 @@ def ownership_in(report: Report) -> Ownership:
 
 def owner_names(found: Ownership, *gpus: str) -> list[str]:
     """Returns the name of each owner of these GPUs once, such as "job 4711"."""
-    holdings = sorted(holding for holding in found.memory_bytes if holding.gpu in gpus)
+    wanted = set(gpus)
+    holdings = sorted(holding for holding in found.memory_bytes if holding.gpu in wanted)
     return list(dict.fromkeys(_name(holding.owner) for holding in holdings))
 
 
@@ -82,6 +83,14 @@ def owners_in_words(found: Ownership, *gpus: str) -> str:
     names = owner_names(found, *gpus)
     listed = ", ".join(names[:MAX_NAMED])
     return f"{listed} and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else listed
+
+
+def owners_of_each_gpu(found: Ownership) -> dict[str, str]:
+    """Returns `owners_in_words` for each GPU that has an owner, in one pass over the holdings."""
+    by_gpu: dict[str, dict[Holding, int | None]] = {}
+    for holding, memory_bytes in found.memory_bytes.items():
+        by_gpu.setdefault(holding.gpu, {})[holding] = memory_bytes
+    return {gpu: owners_in_words(found._replace(memory_bytes=own), gpu) for gpu, own in by_gpu.items()}
 
 
 def _name(owner: Owner) -> str:

@@ -1,6 +1,7 @@
 """XGMI, NVLink, C2C and PCIe."""
 
 import re
+from collections.abc import Iterable
 
 from exporter.base.actions import Action
 from exporter.core.gpu import Gpu, Link
@@ -56,8 +57,12 @@ def _ports_that_failed(inputs: GpuInput, gpu: Gpu) -> list[int]:
     """Returns the ports that are down or no longer listed, except those that are idle because a peer has MIG on."""
     ports = {link.port for link in gpu.links if link.up is False}
     ports |= inputs.past.link_peers.keys() - {link.port for link in gpu.links}
-    with_mig = {address for address, other in inputs.remembered.items() if other.mig_enabled}
-    return [port for port in sorted(ports) if inputs.past.link_peers.get(port) not in with_mig]
+    return [port for port in sorted(ports) if not _leads_to_mig(inputs, port)]
+
+
+def _leads_to_mig(inputs: GpuInput, port: int) -> bool:
+    peer = inputs.remembered.get(inputs.past.link_peers.get(port, ""))
+    return peer is not None and peer.mig_enabled
 
 
 def _with_peers(answer: Answer, inputs: GpuInput, ports: list[int]) -> Answer:
@@ -78,6 +83,10 @@ def _port_and_peer(link: Link) -> str:
     return f"{link.port} to {link.peer}" if link.peer else str(link.port)
 
 
+def _links_up_of(addresses: Iterable[str], inputs: GpuInput) -> Iterable[int]:
+    return map(inputs.snapshot.links_up.__getitem__, addresses)
+
+
 def _xgmi_links_due(inputs: GpuInput, gpu: Gpu) -> int:
     """Returns how many XGMI links should be up.
 
@@ -85,7 +94,7 @@ def _xgmi_links_due(inputs: GpuInput, gpu: Gpu) -> int:
     """
     if "table" in gpu.gaps or (gpu.links and all(link.up is None for link in gpu.links)):
         return 0
-    counts = sorted(map(links_up, inputs.siblings().values()))
+    counts = sorted(_links_up_of(inputs.siblings(), inputs))
     most_siblings_have = counts[(len(counts) - 1) // 2] if counts else 0
     return max(len(gpu.links), inputs.past.most_links_up, most_siblings_have, int(inputs.baseline))
 
@@ -110,14 +119,13 @@ def _nvlinks_due(inputs: GpuInput, gpu: Gpu) -> int:
     if not has_switch and any(other.mig_enabled for other in inputs.remembered.values()):
         # MIG takes links from its own peers alone, so only GPUs of the same group can be compared.
         siblings = {address: other for address, other in siblings.items() if address in peers or not peers}
-    return max([own_past, *map(links_up, siblings.values())])
+    return max([own_past, *_links_up_of(siblings, inputs)])
 
 
 def _idle_for_mig(inputs: GpuInput, gpu: Gpu) -> int:
     """Returns how many of the GPU's links are down because they lead to a GPU with MIG on."""
     up = {link.port for link in gpu.links if link.up}
-    peers = (inputs.remembered.get(peer) for port, peer in inputs.past.link_peers.items() if port not in up)
-    return sum(peer.mig_enabled for peer in peers if peer)
+    return sum(_leads_to_mig(inputs, port) for port in inputs.past.link_peers if port not in up)
 
 
 @condition("drain", "clears after reset", RELOAD_AMDGPU, needs=("ecc",))

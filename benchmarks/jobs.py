@@ -1,22 +1,17 @@
-"""Runs 100,000 short jobs through the accounting, and times the `jobs` command. Exits with 1 if anything keeps growing.
+"""Runs 100,000 short jobs through the accounting. Exits with 1 if anything keeps growing.
 
 The accounting, its file and its collector are the daemon's own. The readings and the clock are simulated.
 """
 
 import argparse
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from benchmarks.servers import ours
-from benchmarks.versions import WORKING_TREE
 from exporter.app.page import Renderer
 from exporter.base.clock import Moment
 from exporter.config import Config
@@ -28,7 +23,6 @@ from exporter.jobs.journal import Journal
 from exporter.jobs.ledger import Ledger
 from exporter.jobs.state import Saved
 from exporter.owners.readings import HOOK, Allocation, Allocations, AllocationsBySource, Owner
-from tests.rigs.nvidia.node import NvidiaNode
 
 GPUS = [f"0000:{bus:02x}:00.0" for bus in range(1, 9)]
 JOB_SECONDS, BETWEEN_JOBS_SECONDS = 2, 0.25
@@ -37,7 +31,6 @@ FIRST_JOB_ID = 1_000_000
 PARTS = 10
 MOST_GROWTH_MIB = 4
 MOST_FILE_GROWTH = 1.1
-COMMAND_RUNS = 15
 MIB = 1 << 20
 
 
@@ -119,21 +112,6 @@ def stays_bounded(folder, jobs):
     )
 
 
-def command_milliseconds(folder, jobs):
-    """Returns the median time of `jobs` against a real daemon that has this many on record."""
-    node = NvidiaNode(folder)
-    Accounting(folder / "state").run_jobs(jobs)
-    times = []
-    with ExitStack() as stack:
-        ours(stack, node, health={"state_dir": str(folder / "state")})
-        for _ in range(COMMAND_RUNS):
-            started = time.perf_counter()
-            listed = subprocess.check_output([WORKING_TREE.command, "jobs", f"--socket={node.control_socket}"])
-            times.append((time.perf_counter() - started) * 1000)
-            assert len(listed.splitlines()) == 1 + jobs
-    return statistics.median(times)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="benchmarks/run jobs", description=__doc__)
     parser.add_argument("--jobs", type=int, default=100_000, help="at least 20,000 (default %(default)s)")
@@ -142,6 +120,4 @@ if __name__ == "__main__":
         parser.error("--jobs must be at least 20,000, so that the first tenth fills the records")
     with tempfile.TemporaryDirectory() as scratch:
         is_bounded = stays_bounded(Path(scratch, "state"), options.jobs)
-        for count in (1, 1000):
-            print(f"The jobs command with {count:,}: {command_milliseconds(Path(scratch, str(count)), count):.0f} ms")
     sys.exit(not is_bounded)

@@ -5,10 +5,11 @@ CPU time is that of all processes, including those that have ended.
 
 import argparse
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks import commands, driver_load, events, scrapes, steady
+from benchmarks import commands, driver_load, events, scrapes, sizes, steady
 from benchmarks.table import HEADING
 from benchmarks.versions import install_versions
 
@@ -29,6 +30,11 @@ PARTS = {
     "metrics": commands.metrics,
     "doctor": commands.doctor,
     "job-start": commands.job_start,
+    "routes": sizes.routes,
+    "full-history": sizes.full_history,
+    "job-records": sizes.job_records,
+    "reset": sizes.reset,
+    "node-conditions": sizes.node_conditions,
     "start": steady.start,
 }
 # These spend nearly all of their time waiting, so they run side by side.
@@ -42,16 +48,19 @@ WAITING_PARTS = {
 
 
 def main(names, baseline_ref):
+    started = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         versions = install_versions(Path(scratch), baseline_ref)
         print(f"The baseline is {baseline_ref}.\n{HEADING}", flush=True)
         for name, measure in PARTS.items():
             if name in names:
-                print(*measure(Path(scratch, name), versions), sep="\n", flush=True)
+                for row in measure(Path(scratch, name), versions):
+                    print(row, flush=True)
         waiting = [measure(Path(scratch, name), versions) for name, measure in WAITING_PARTS.items() if name in names]
         with ThreadPoolExecutor(len(WAITING_PARTS)) as threads:
             for rows in threads.map(list, waiting):
                 print(*rows, sep="\n", flush=True)
+    print(f"It took {time.monotonic() - started:.0f} s.")
 
 
 if __name__ == "__main__":

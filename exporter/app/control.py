@@ -8,6 +8,7 @@ import struct
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec import DecodeError, json, to_builtins
@@ -39,6 +40,7 @@ from exporter.app.sampler import Sampler
 from exporter.app.summary import summarize
 from exporter.base.clock import current_moment, time_in_words
 from exporter.base.records import explain
+from exporter.base.waiting import in_thread
 from exporter.health.state import AckedBy
 from exporter.health.verdict import describe
 
@@ -174,7 +176,8 @@ async def _carry_out(
             except UnknownName as error:
                 return Reply(False, str(error))
             except (OSError, RuntimeError, asyncio.TimeoutError) as error:
-                return Reply(False, f"the evidence cannot be read: {str(error) or 'its disk does not answer'}")
+                subject = "history" if isinstance(request, History) else "evidence"
+                return Reply(False, f"the {subject} cannot be read: {str(error) or 'its disk does not answer'}")
 
 
 async def _fail_unless_saved(sampler: Sampler, reply: Reply) -> Reply:
@@ -223,7 +226,8 @@ async def _acknowledge(sampler: Sampler, request: Acknowledge | Removed, acked_b
 async def _document(sampler: Sampler, request: History | Evidence) -> dict[str, object]:
     await sampler.first_snapshot()
     if isinstance(request, History):
-        return history_document(sampler.health.reported.state, request.name)
+        # Grouping a full history into incidents takes long enough to hold up a scrape or a Prolog.
+        return await in_thread(partial(history_document, sampler.health.reported.state, request.name))
     files = await sampler.health.evidence.cards() if sampler.health.evidence else []
     return evidence_document(sampler.health.reported.state, files, request.name, current_moment())
 

@@ -130,7 +130,9 @@ class SegmentReader:
     def _add_text(self, text: bytes) -> None:
         file = self.segments[-1].file
         if line := parse_line(text):
-            self._add_line(line._replace(message=line.message[:MAX_MESSAGE_CHARACTERS]))
+            if len(line.message) > MAX_MESSAGE_CHARACTERS:
+                line = line._replace(message=line.message[:MAX_MESSAGE_CHARACTERS])
+            self._add_line(line)
         elif heading := LOG_HEADING.fullmatch(text):
             boots_ago = b"0" if heading["dmesg"] else heading["boots_ago"]
             self._begin_section(file, int(boots_ago) if boots_ago else None, is_log=True)

@@ -37,6 +37,17 @@ def storm_line(number):
     return kernel_line(number, XID.format(code=13, pid=number))
 
 
+def long_line(number):
+    return kernel_line(number, "NVRM: " + "word " * 1500)
+
+
+def short_boot_line(number):
+    """Each boot is a banner and nine Xids."""
+    place = number % 10
+    message = XID.format(code=119, pid=number) if place else "Linux version 6.8.0"
+    return f"{date(number * 100)} gpu-1 kernel: [{place * 10:12.6f}] {message}\n"
+
+
 def write_log(path, line_for, size):
     """Writes this many bytes of lines, and then a fault that the command must find."""
     with gzip.open(path, "wt", compresslevel=1) if path.suffix == ".gz" else path.open("w") as file:
@@ -61,6 +72,8 @@ CASES = {
     "100 MB of syslog": ("log", syslog_line, 100 * MB),
     "The same as gzip": ("log.gz", syslog_line, 100 * MB),
     "100 MB of nothing but Xids": ("log", storm_line, 100 * MB),
+    "100 MB of driver lines of 7.5 kB": ("log", long_line, 100 * MB),
+    "About 140 boots with Xids": ("log", short_boot_line, MB // 5),
     "One line of 1,000 MB, as gzip": ("log.gz", lambda _: "x" * 10_000, 1000 * MB),
 }
 

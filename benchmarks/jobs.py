@@ -45,13 +45,13 @@ class Footprint(NamedTuple):
 class Accounting:
     """Does what the daemon does for each reading, Prolog and Epilog, on a node with one job on each GPU at a time."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, boot_id, now):
         self.journal = Journal(folder)
-        self.ledger = Ledger(Saved(), "boot")
+        self.ledger = Ledger(Saved(), boot_id)
         self.largest_file_bytes = 0
         self._config = Config()
         self._renderer = Renderer([JobCollector])
-        self._now = Moment(time.time(), 1000)
+        self._now = now
         self._next_id = FIRST_JOB_ID
 
     def run_jobs(self, count):
@@ -94,7 +94,7 @@ class Accounting:
 
 def stays_bounded(folder, jobs):
     """Prints the footprint after each tenth of the jobs, and returns True if the last is no larger than the first."""
-    accounting, footprints = Accounting(folder), []
+    accounting, footprints = Accounting(folder, "boot", Moment(time.time(), 1000)), []
     started = time.process_time()
     for part in range(1, PARTS + 1):
         accounting.largest_file_bytes = 0

@@ -1,6 +1,7 @@
 """The CPU time of commands, routes and optional features, each on a large input and on a small one."""
 
 import json
+import math
 import random
 import ssl
 import threading
@@ -12,17 +13,18 @@ from itertools import count
 
 from benchmarks.commands import ServedNode
 from benchmarks.cpu import medians_in_turns
-from benchmarks.jobs import Accounting
+from benchmarks.jobs import BETWEEN_JOBS_SECONDS, GPUS, JOB_SECONDS, Accounting
 from benchmarks.scrapes import BusyNode, h100s, open_findings, scrape_medians
 from benchmarks.servers import SECONDS_BETWEEN_READINGS, give_each_gpu_a_job
 from benchmarks.table import Row
 from benchmarks.work import work
+from exporter.base.clock import current_moment
 from exporter.health.history import ENTRIES_PER_GPU
 from exporter.health.state import STATE_VERSION, Entry, State
 from exporter.health.state_file import StateFile
+from exporter.slurm.hook import KERNEL_BOOT_ID
 from tests.kubernetes.test_api import make_certificate
 from tests.rigs.nvidia.node import NvidiaNode
-from tests.rigs.nvidia.smi import NvidiaSmi
 
 RUNS = 3
 ROUTES = ("/health", "/health.txt", "/")
@@ -75,16 +77,23 @@ def save_full_history(folder, node):
 def full_history(folder, versions):
     with ExitStack() as stack:
         served_nodes = []
-        for gpus in (8, 64):
+        for gpus in (8, 16):
             state_dir = folder / f"state{gpus}"
             save_full_history(state_dir, NvidiaNode(folder / f"plan{gpus}", count=gpus))
             health = {"state_dir": str(state_dir)}
             served_nodes.append(ServedNode(stack, folder / str(gpus), versions.current, gpus, health=health))
         served_nodes.append(ServedNode(stack, folder / "empty", versions.current))
         runs = [partial(served.run, "history", served.socket_flag) for served in served_nodes]
-        of_8, of_64, empty = medians_in_turns(runs, RUNS)
+        of_8, of_16, empty = medians_in_turns(runs, RUNS)
     yield Row("history with 100 findings on each of 8 GPUs, CPU ms", of_8, empty, "an empty history")
-    yield Row("history with 100 findings on each of 64 GPUs, CPU ms", of_64, empty, "an empty history")
+    yield Row("history with 100 findings on each of 16 GPUs, CPU ms", of_16, empty, "an empty history")
+
+
+def save_recent_jobs(folder, jobs):
+    """Saves jobs of this boot that end just before now, so that they still have their series."""
+    seconds = math.ceil(jobs / len(GPUS)) * (JOB_SECONDS + BETWEEN_JOBS_SECONDS)
+    now = current_moment()
+    Accounting(folder, KERNEL_BOOT_ID.read_text().strip(), now.at(now.boot_seconds - seconds)).run_jobs(jobs)
 
 
 def job_records(folder, versions):
@@ -92,13 +101,14 @@ def job_records(folder, versions):
         pair = []
         for jobs in (1000, 1):
             state_dir = folder / f"state{jobs}"
-            Accounting(state_dir).run_jobs(jobs)
+            save_recent_jobs(state_dir, jobs)
             pair.append(ServedNode(stack, folder / str(jobs), versions.current, health={"state_dir": str(state_dir)}))
         runs = [partial(served.run, "jobs", served.socket_flag) for served in pair]
         yield Row("jobs with 1,000 on record, CPU ms", *medians_in_turns(runs, RUNS), "1 job")
         scrapes = [partial(scrape_cpu_ms, served) for served in pair]
         figures = medians_in_turns(scrapes, 2 * RUNS, SECONDS_BETWEEN_READINGS)
         yield Row("A scrape with the series of 512 jobs, CPU ms", *figures, "1 job")
+        assert pair[0].server.fetch().count(b"\ngpunode_job_info{") == 512
         job_ids = count(1)
         epilogs = [partial(epilog_cpu_ms, served, job_ids) for served in pair]
         yield Row("An Epilog with 1,000 jobs on record, CPU ms", *medians_in_turns(epilogs, RUNS), "1 job")
@@ -113,17 +123,6 @@ def epilog_cpu_ms(served, job_ids):
     job_id = next(job_ids)
     served.run_hook("prolog", job_id)
     return served.run_hook("epilog", job_id)
-
-
-def reset(folder, versions):
-    """The figure includes the stand-in for nvidia-smi, and the worker that the daemon starts when it resumes."""
-    with ExitStack() as stack:
-        runs = []
-        for gpus in (8, 1):
-            served = ServedNode(stack, folder / str(gpus), versions.current, gpus)
-            NvidiaSmi(served.node)
-            runs.append(partial(served.run, "reset", "--all", served.socket_flag))
-        yield Row("reset --all of 8 GPUs, CPU ms", *medians_in_turns(runs, RUNS), "1 GPU")
 
 
 class NodeApi(BaseHTTPRequestHandler):

@@ -8,17 +8,21 @@ import socket
 import tempfile
 import time
 from collections import Counter, deque
+from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 import psutil
 
 from benchmarks.soak_rigs import RIGS, series
-from tests.rigs.exporter import merged
+from exporter.app.control_messages import JobEnded, JobStarted
+from exporter.cli.client import ControlConnection
+from tests.rigs.exporter import PATIENCE_SECONDS, merged
 
 DEADLINE = 1.0
 RECOVERY_DEADLINES = 30
 MOST_GROWTH = {"descriptors": 0, "threads": 0, "children": 0, "MiB": 4}
-DISTURBANCES = ("hang", "crash", "lost", "reload", "pause", "clients")
+DISTURBANCES = ("hang", "crash", "lost", "reload", "pause", "clients", "job")
 SETTINGS = {
     "sampling": {"terminate_after": 1, "kill_after": 1, "idle_interval": 15},
     "jit_cache": {"enabled": True, "interval": 5},
@@ -29,6 +33,7 @@ SETTINGS = {
 # The rigs hold these still, and other tests check their values.
 STEADY = re.compile(r'gpunode_(?:gpu_info|gpu_memory_total|gpu_power_limit|ecc|link_(?:info|up|cap|err)).*gpu="(.+?)"')
 DRAIN = re.compile(r'(?m)^gpunode_(?:gpu|node)_action\{action="(?!none|watch)\w+"(?:,gpu="(.+?)")?\} 1')
+JOB_TOTAL = re.compile(r'(?m)^gpunode_job_(\w+)_total\{.*slurm_job="(\d+)".*\} (\S+)')
 JUNK = (b"", b"GET /metrics HTTP/1.1\r\nHo", b"\x16\x03\xff junk", b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")
 
 
@@ -46,7 +51,33 @@ class Soak:
         for name, value in self.fetch()[1].items():
             if found := STEADY.match(name):
                 self.steady[found[1]][name] = value
+        self.job_ids, self.jobs, self.job_totals = count(1), {}, {}
+        for gpu in self.node.addresses:
+            self.start_job(gpu)
         self.disturbed_at = time.monotonic()
+
+    def ask(self, request):
+        with closing(ControlConnection(str(self.node.control_socket), PATIENCE_SECONDS)) as daemon:
+            reply = daemon.ask(request)
+        assert reply.done, reply
+
+    def start_job(self, gpu):
+        """Reports a job on the GPU, as a Prolog does."""
+        self.jobs[gpu] = str(next(self.job_ids))
+        self.ask(JobStarted(self.jobs[gpu], (gpu,), may_have_no_cgroup=True))
+
+    def replace_a_job(self):
+        gpu = self.chance.choice(self.node.addresses)
+        self.ask(JobEnded(self.jobs[gpu]))
+        self.start_job(gpu)
+
+    def check_jobs(self, text):
+        totals = {(family, job): float(value) for family, job, value in JOB_TOTAL.findall(text)}
+        for job in self.jobs.values():
+            assert ("gpu_seconds", job) in totals, f"job {job} has no series in reading {self.readings}"
+        for key, total in totals.items():
+            assert total >= self.job_totals.get(key, 0), f"{key} fell in reading {self.readings}"
+        self.job_totals = totals
 
     def fetch(self):
         self.client.request("GET", "/metrics")
@@ -80,6 +111,7 @@ class Soak:
             for name in truths[0]:
                 assert float(values[name]) in (it[name] for it in truths), f"{name} is wrong in reading {self.readings}"
             assert self.steady[gpu].items() <= values.items(), f"{gpu} changed a series in reading {self.readings}"
+        self.check_jobs(text)
         drained = set(DRAIN.findall(text))
         assert drained <= (broken and broken | {""}), f"a false drain in reading {self.readings}"
         return values, down, bool(drained)
@@ -123,7 +155,7 @@ class Soak:
 
     def disturb(self, what):
         self.happened[what] += 1
-        others = {"reload": self.reload, "pause": self.pause, "clients": self.clients}
+        others = {"reload": self.reload, "pause": self.pause, "clients": self.clients, "job": self.replace_a_job}
         others.get(what, lambda: self.break_gpu(what))()
         self.disturbed_at = time.monotonic()
 

@@ -33,7 +33,6 @@ PARTS = {
     "routes": sizes.routes,
     "full-history": sizes.full_history,
     "job-records": sizes.job_records,
-    "reset": sizes.reset,
     "node-conditions": sizes.node_conditions,
     "start": steady.start,
 }

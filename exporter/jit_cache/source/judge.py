@@ -31,7 +31,7 @@ SHUNNED_BY_MIOPEN = ("nfs", "nfs4", "cifs", "smb3", "lustre", "ceph", "afs", "oc
 # A crash damages the files that were written last. Reading every file from a cold disk would delay a job by seconds.
 FILES_READ_BEFORE_A_JOB = 200
 # Even listing a large cache would delay a job. This limit is for each level, so that some files are always reached.
-ENTRIES_IN_A_LEVEL_BEFORE_A_JOB = 500
+ENTRIES_IN_A_LEVEL_BEFORE_A_JOB = 300
 
 
 class Judge:

@@ -5,7 +5,7 @@ import statistics
 import time
 from contextlib import ExitStack
 
-from benchmarks.servers import ours
+from benchmarks.servers import make_kernel_log_a_pipe, ours
 from benchmarks.table import Row
 from tests.rigs.nvidia.node import NvidiaNode
 
@@ -29,6 +29,7 @@ def latencies(folder, versions):
 def _latency(node, version, happen):
     state = node.folder / "state/state.json"
     with ExitStack() as stack:
+        make_kernel_log_a_pipe(stack, node)
         ours(stack, node, version, health={"state_dir": str(state.parent)})
         time.sleep(2 + CHANCE.random())
         happen(node, node.addresses[3])

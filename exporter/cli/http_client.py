@@ -8,7 +8,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from msgspec import DecodeError, json
 
 from exporter.cli.asking import NoAnswer
-from exporter.cli.without_ssl import import_without_ssl
+from exporter.cli.optional_imports import import_without
 
 if TYPE_CHECKING:
     import ssl
@@ -30,7 +30,7 @@ def fetch_health(options: Namespace, result: type[T], timeout_seconds: float, pa
 
         closed_errors.append(ssl.SSLEOFError)
     else:
-        import_without_ssl("http.client")
+        import_without("http.client", optional="ssl")
     import http.client
 
     headers = {"X-Prometheus-Scrape-Timeout-Seconds": f"{patience_seconds:.2f}"} if patience_seconds else {}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, get_args
 
 from exporter import __version__
-from exporter.cli.without_ssl import import_without_ssl
+from exporter.cli.optional_imports import import_without
 from exporter.config import ConfigError, forms
 from exporter.config.constants import DEFAULT_PORT, LONGEST_NAME, LONGEST_NOTE, LogFormat, LogLevel
 
@@ -57,7 +57,9 @@ def main() -> int:
     if unknown:
         options.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if options.command in ("exec", "jit-cache"):
-        import_without_ssl("asyncio")
+        import_without("asyncio", optional="ssl")
+    if options.command in ("health", "slurm-check"):
+        import_without("msgspec", optional="typing_extensions")
     command = importlib.import_module(f"exporter.cli.{options.command.replace('-', '_')}")
     # This also spares Python the last collection of those objects, when it exits.
     gc.freeze()

@@ -54,3 +54,5 @@ def test_a_quick_command_imports_only_the_heavy_modules_that_it_uses(tmp_path, c
         [sys.executable, "-c", LIST_MODULES, *arguments], env=environment, capture_output=True, text=True, check=True
     )
     assert HEAVY.intersection(done.stdout.rpartition("modules:")[2].split()) == EXPECTED[command]
+    if command.startswith(("health", "slurm-check")):
+        assert "typing_extensions" not in done.stdout

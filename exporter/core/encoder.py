@@ -20,17 +20,18 @@ class Encoder:
         self._writers: dict[str, FamilyWriter] = {}
 
     def encode(self, family: Family, rows: Iterable[Row]) -> str:
-        name = family.name
-        if name not in self._writers:
-            self._writers[name] = FamilyWriter(family)
-        return self._writers[name].write(rows)
+        writer = self._writers.get(family.name)
+        # A reload can give a name to another family, with other labels.
+        if writer is None or writer.family is not family:
+            writer = self._writers[family.name] = FamilyWriter(family)
+        return writer.write(rows)
 
 
 class FamilyWriter:
     """Writes one family, page after page."""
 
     def __init__(self, family: Family) -> None:
-        self._family = family
+        self.family = family
         self._groups: object = None
         self._rows: list[Row] = []
         self._text = ""
@@ -65,8 +66,8 @@ class FamilyWriter:
 
     def _make_template(self, series: list[Labels]) -> None:
         """Makes the family's text with `%s` in place of each value."""
-        self._lines = {labels: self._lines.get(labels) or _line(self._family, labels) for labels in series}
-        self._template = _header(self._family) + "".join(self._lines.values()) if series else ""
+        self._lines = {labels: self._lines.get(labels) or _line(self.family, labels) for labels in series}
+        self._template = _header(self.family) + "".join(self._lines.values()) if series else ""
         self._series = series
 
 

@@ -1,4 +1,4 @@
-"""Jobs that come and go leave nothing behind."""
+"""Jobs that come and go leave nothing behind, but for the totals of the last ones."""
 
 from tests.owners.test_owners import process
 from tests.rigs.amd.node import AmdNode
@@ -20,12 +20,17 @@ def test_after_ten_thousand_jobs_series_and_memory_are_back_where_they_began(mak
 
     def at_rest():
         page = daemon.scrape_until(lambda page: page.value("processes") == 2 and not page.find("gpu_owner_info"))
-        return {(it.name, *it.labels.values()) for it in page.samples}, page.value("process_resident_memory_bytes")
+        series = {(it.name, *it.labels.values()) for it in page.samples if not it.name.startswith("gpunode_job_")}
+        return series, page.value("process_resident_memory_bytes")
 
-    run_jobs(10_000)
+    # The daemon keeps the last 1,000 jobs.
+    for first in range(8_500, 10_500, 500):
+        run_jobs(first)
     series, memory = at_rest()
     for first in range(10_500, 20_500, 500):
         busy = run_jobs(first)
-    assert [it.name for it in busy.samples if "slurm_job" in it.labels and "owner" not in it.name] == []
+    with_a_job = [it.name for it in busy.samples if "slurm_job" in it.labels]
+    assert [name for name in with_a_job if not name.startswith(("gpunode_gpu_owner_", "gpunode_job_"))] == []
+    assert with_a_job.count("gpunode_job_info") == 512
     assert at_rest()[0] == series
     assert at_rest()[1] < memory + (4 << 20)

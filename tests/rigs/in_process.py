@@ -3,6 +3,7 @@
 Its workers are real processes, so the vendor libraries and the users' files are reached as they always are.
 """
 
+import gc
 import logging
 import os
 import shlex
@@ -23,6 +24,11 @@ def call_main(arguments, environment, worker_wrapper, folder):
         stdout, stderr = (stack.enter_context(tempfile.TemporaryFile("a+", encoding="utf-8")) for _ in range(2))
         if worker_wrapper:
             stack.enter_context(patch.object(sys, "executable", wrapped_python(worker_wrapper, folder)))
+        # A copy of this process would have neither the wrapper nor the environment's LD_LIBRARY_PATH.
+        stack.enter_context(patch("exporter.workers.worker.may_fork", return_value=False))
+        # The command changes both, and expects its process to end.
+        stack.callback(gc.enable)
+        stack.callback(gc.unfreeze)
         stack.enter_context(patch.object(sys, "argv", ["gpunode-exporter", *arguments]))
         stack.enter_context(patch.dict(os.environ, environment, clear=True))
         # tempfile remembers the TMPDIR that it first saw.

@@ -8,11 +8,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from exporter.base.mounts import NETWORK_FILESYSTEMS
+from exporter.base.mounts import Mount, read_mounts
 from exporter.base.records import Reason
 from exporter.config import Config
 from exporter.config.schema import CacheKind, JitCache
 from exporter.jit_cache.readings import Blindness, Cache, CacheStatus, CacheUser
 from exporter.jit_cache.source.caches import CacheSource
+from exporter.jit_cache.source.identity import OWN_MOUNTS
 from exporter.jit_cache.source.locks import WATCH_SECONDS
 from exporter.workers.one_shot import OneShotWorker, OneShotWorkers
 from exporter.workers.threads import ThreadWorker
@@ -88,14 +90,21 @@ class CacheChecker:
         self._seen: set[tuple[str, CacheKind]] = set()
         self._located_when_hung: dict[str, list[Cache]] = {}
         self.are_own_caches_light = False  # small and local, at the last `check_own`
+        self._other_mounts: set[Mount] = set()  # those that were not local then
 
     async def check_own(self, kinds: tuple[CacheKind, ...], config: Config) -> list[Cache]:
-        """Returns the daemon's own caches. It starts no worker if they were small and local the last time."""
+        """Returns the daemon's own caches. It starts no worker if they were small and local the last time.
+
+        A new mount may cover them, so a worker checks first. A thread that hung there could stop the daemon exiting.
+        """
+        other_mounts = {mount for mount in read_mounts(OWN_MOUNTS) if mount.filesystem not in LOCAL_FILESYSTEMS}
+        may_use_threads = self.are_own_caches_light and other_mounts <= self._other_mounts
         cache_user = CacheUser("self", kinds)
-        start = self._workers.start_in_threads if self.are_own_caches_light else self._workers.start
+        start = self._workers.start_in_threads if may_use_threads else self._workers.start
         async with start(partial(CacheSource, config, [cache_user]), config, target=cache_user.key) as worker:
             calls = WorkerCalls(worker, config.jit_cache, with_size=True)
             caches = await self._check_user(calls, cache_user, None) or []
+        self._other_mounts = other_mounts
         self.are_own_caches_light = _are_small_and_local(caches)
         return [cache for cache in caches if self._matters(cache_user, cache)]
 

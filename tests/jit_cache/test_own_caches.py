@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from exporter.base.mounts import mount_of, read_mounts
+from exporter.base.mounts import Mount, mount_of, read_mounts
 from exporter.config import Config
 from exporter.config.schema import JitCache
 from exporter.jit_cache import checker
@@ -39,3 +39,25 @@ def test_each_check_sees_the_new_files_and_only_a_small_local_cache_needs_no_wor
         patch.multiple(checker, MAX_ENTRIES_IN_THREADS=2, LOCAL_FILESYSTEMS=local),
     ):
         assert asyncio.run(four_checks()) == list(zip([1, 2, 3, 4], started, strict=True))
+
+
+def test_a_worker_checks_first_after_a_mount_that_could_hang_a_thread(tmp_path):
+    mounts = [Mount("/", 1, "ext4", read_only_everywhere=False)]
+
+    async def workers_after_each_mount():
+        workers, started = OneShotWorkers(), []
+        cache_checker = checker.CacheChecker(workers)
+        with patch.object(workers.pool, "start", wraps=workers.pool.start) as start:
+            for filesystem in ("tmpfs", "tmpfs", "fuse", "tmpfs"):
+                mounts.append(Mount(f"/mnt/{len(mounts)}", len(mounts), filesystem, read_only_everywhere=False))
+                await cache_checker.check_own(("cuda",), CONFIG)
+                started.append(start.call_count)
+        await workers.pool.close()
+        return started
+
+    local = {"tmpfs", *(mount.filesystem for mount in read_mounts(OWN_MOUNTS))} - {"fuse"}
+    with (
+        patch.dict(os.environ, {"HOME": str(tmp_path), "TMPDIR": str(tmp_path)}, clear=True),
+        patch.multiple(checker, LOCAL_FILESYSTEMS=local, read_mounts=lambda _: mounts),
+    ):
+        assert asyncio.run(workers_after_each_mount()) == [1, 1, 2, 2]

@@ -6,7 +6,6 @@ family's text is kept, with a template for its series. Series that come and go l
 
 import math
 from collections.abc import Iterable
-from copy import copy
 
 from exporter.core.family import Family, GroupedRows, Labels, Row
 
@@ -45,8 +44,8 @@ class FamilyWriter:
             self._groups = None
         elif rows.groups != self._groups:
             self._update(list(rows))
-            # They are copied, because a collector may give a mapping that is later changed in place.
-            self._groups = [(labels, copy(values)) for labels, values in rows.groups]
+            # A collector may give a mapping that is later changed in place, or a Counter, whose == ignores zeros.
+            self._groups = [(labels, None if values is None else dict(values)) for labels, values in rows.groups]
         return self._text
 
     def _update(self, rows: list[Row]) -> None:

@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 from types import SimpleNamespace
 
 from hypothesis import given
@@ -51,3 +52,14 @@ def test_a_mapping_that_is_changed_in_place_gives_its_new_values():
     for count in (1, 1, 2):
         counts["a"] = count
         assert lines_of(encoder.encode(family, family.rows(report)))[2:] == [('gpunode_things_total{kind="a"}', count)]
+
+
+def test_a_series_at_zero_comes_and_goes_although_counters_compare_equal_without_it():
+    counts, encoder = Counter(a=1), Encoder()
+    family = per_node("things_total", "", lambda _: counts, by=("kind",))
+    report = SimpleNamespace(derive=lambda things: things(None))
+    encoder.encode(family, family.rows(report))
+    counts["b"] = 0
+    assert 'kind="b"' in encoder.encode(family, family.rows(report))
+    del counts["b"]
+    assert 'kind="b"' not in encoder.encode(family, family.rows(report))

@@ -231,7 +231,7 @@ class ThermalCollector(FamilyCollector):
         per_gpu(
             "gpu_temperature_limit_celsius",
             "A sensor's limit: max_operating, slowdown or shutdown (NVML TemperatureThreshold; hwmon crit, emergency). "
-            "NVIDIA's is kept for a minute.",
+            "It is kept for a minute.",
             lambda gpu: gpu.temperature_limit_celsius,
             by=("sensor", "limit"),
         ),

@@ -27,7 +27,7 @@ LIBRARY_SHARE = 0.3
 SHORTEST_LIBRARY_SECONDS = 0.3
 DEMO = BackendSpec("demo", DemoSource)
 UNANSWERED = Failure("timeout", "no answer within the scraper's timeout", origin="exporter")
-NOT_ON_THE_BUS = Failure("not_found", "the PCI bus shows only another vendor's GPUs")
+NOT_ON_THE_BUS = Failure("no_library", "it is not loaded, because the PCI bus shows only another vendor's GPUs")
 
 ErrorCounts = Counter[tuple[str, str, str]]
 

@@ -56,8 +56,6 @@ def main() -> int:
     options, unknown = make_parser(arguments[0]).parse_known_args(arguments)
     if unknown:
         options.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    if options.command in ("exec", "jit-cache"):
-        import_without("asyncio", optional="ssl")
     if options.command in ("health", "slurm-check"):
         import_without("msgspec", optional="typing_extensions")
     command = importlib.import_module(f"exporter.cli.{options.command.replace('-', '_')}")

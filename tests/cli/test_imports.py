@@ -23,7 +23,7 @@ finally:
 """
 OVER_HTTP = {"msgspec", "http.client"}
 OVER_THE_SOCKET = {"msgspec", "exporter.config.schema"}
-WITH_WORKERS = {"msgspec", "exporter.config.schema", "asyncio"}
+WITH_WORKERS = {"msgspec", "exporter.config.schema", "asyncio", "ssl"}
 EXPECTED = {
     "--help": set(),
     "--version": set(),

@@ -7,8 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from exporter.base.mounts import NETWORK_FILESYSTEMS
-from exporter.base.mounts import Mount, read_mounts
+from exporter.base.mounts import NETWORK_FILESYSTEMS, Mount, read_mounts
 from exporter.base.records import Reason
 from exporter.config import Config
 from exporter.config.schema import CacheKind, JitCache

@@ -4,9 +4,9 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
-from exporter.base.sysfs import names_in
+from exporter.base.records import SourceError
+from exporter.base.sysfs import names_in, read_attribute
 from exporter.core.snapshot import ProcessUsage
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
@@ -27,7 +27,7 @@ class UsageMeter:
     def measure(self, worker_pids: Iterable[int]) -> ProcessUsage:
         cpu_ticks = resident_bytes = open_fds = threads = processes = 0
         for process in ("self", *map(str, worker_pids)):
-            with suppress(OSError, IndexError):
+            with suppress(SourceError, IndexError):
                 fields = _stat(process)
                 resident_bytes += int(fields[RESIDENT_PAGES]) * PAGE_BYTES
                 cpu_ticks += sum(map(int, fields[CPU_TICKS]))
@@ -42,4 +42,4 @@ class UsageMeter:
 
 def _stat(process: str) -> list[bytes]:
     """Returns the fields of a process's `stat` file that follow its name. psutil would open three files for them."""
-    return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
+    return read_attribute(f"/proc/{process}/stat").rpartition(b")")[2].split()

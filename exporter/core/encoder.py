@@ -7,7 +7,7 @@ family's text is kept, with a template for its series. Series that come and go l
 import math
 from collections.abc import Iterable
 
-from exporter.core.family import Family, GroupedRows, Labels, Row
+from exporter.core.family import Columns, Family, Labels, Row
 
 NOT_FINITE = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
 
@@ -31,7 +31,7 @@ class FamilyWriter:
 
     def __init__(self, family: Family) -> None:
         self.family = family
-        self._groups: object = None
+        self._columns: object = None
         self._rows: list[Row] = []
         self._text = ""
         self._series: list[Labels] = []
@@ -39,13 +39,16 @@ class FamilyWriter:
         self._template = ""
 
     def write(self, rows: Iterable[Row]) -> str:
-        if not isinstance(rows, GroupedRows):
+        if not isinstance(rows, Columns):
             self._update(list(rows))
-            self._groups = None
-        elif rows.groups != self._groups:
+            self._columns = None
+        elif (rows.labels, rows.values) != self._columns:
             self._update(list(rows))
-            # A collector may give a mapping that is later changed in place, or a Counter, whose == ignores zeros.
-            self._groups = [(labels, None if values is None else dict(values)) for labels, values in rows.groups]
+            values = rows.values
+            if rows.by:
+                # A collector may give a mapping that is later changed in place, or a Counter, whose == ignores zeros.
+                values = [None if mapping is None else dict(mapping) for mapping in values]
+            self._columns = rows.labels, values
         return self._text
 
     def _update(self, rows: list[Row]) -> None:

@@ -43,17 +43,25 @@ class Family(NamedTuple):
         return self.given_type or ("counter" if self.short_name.endswith("_total") else "gauge")
 
 
-class GroupedRows:
-    """Rows as each thing's labels, with its values by further labels. Two pages compare quickly in this form."""
+class Columns:
+    """Rows as two lists: the labels of each thing, and its value or its values `by` further labels.
 
-    def __init__(self, groups: list[tuple[Labels, Mapping[Any, Value] | None]], *, has_one_label: bool) -> None:
-        self.groups = groups
-        self._has_one_label = has_one_label
+    Two pages compare quickly in this form, so the rows are built only for a family that has changed.
+    """
+
+    def __init__(self, labels: Sequence[Labels], values: list[Any], by: Labels) -> None:
+        self.labels = labels
+        self.values = values
+        self.by = by
 
     def __iter__(self) -> Iterator[Row]:
-        for own, values in self.groups:
+        return self._grouped_rows() if self.by else zip(self.labels, self.values, strict=True)
+
+    def _grouped_rows(self) -> Iterator[Row]:
+        has_one_label = len(self.by) == 1
+        for own, values in zip(self.labels, self.values, strict=True):
             for key, value in (values or {}).items():
-                yield (*own, key) if self._has_one_label else own + key, value
+                yield (*own, key) if has_one_label else own + key, value
 
 
 class Declare(Protocol[Thing_co]):
@@ -79,7 +87,7 @@ class FamilyCollector(Collector):
 
     def rows(self) -> Iterator[tuple[Family, Iterable[Row]]]:
         for family in self.families_under(self._report.config.compat):
-            if family.name not in self._disabled:
+            if not self._disabled or family.name not in self._disabled:
                 yield family, family.rows(self._report)
 
     @classmethod
@@ -107,10 +115,14 @@ def to_metric(family: Family, rows: Iterable[Row]) -> Metric:
 def per_each(things: Callable[[Report], list[tuple[Labels, T]]], *labels: str) -> Declare[T]:
     """Makes a way to declare families about one kind of thing. `things` gives each with its values for `labels`."""
 
+    def labels_and_things(report: Report) -> tuple[list[Labels], list[T]]:
+        found = report.derive(things)
+        return [own for own, _ in found], [thing for _, thing in found]
+
     def declare(name: str, help: str, read: Callable[[T], Values], by: Labels = ()) -> Family:
         def rows(report: Report) -> Iterable[Row]:
-            found: list[tuple[Labels, Any]] = [(own, read(thing)) for own, thing in report.derive(things)]
-            return GroupedRows(found, has_one_label=len(by) == 1) if by else found
+            own_labels, found = report.derive(labels_and_things)
+            return Columns(own_labels, [read(thing) for thing in found], by) if found else ()
 
         return Family(name, help, labels + by, rows)
 

@@ -1,7 +1,7 @@
 """Everything that is known about the node at one moment."""
 
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from exporter.base.clock import Moment
 from exporter.base.records import Failure, Record
@@ -104,11 +104,13 @@ class Snapshot(Record, frozen=True, dict=True):
         return {gpu.address: [link.up for link in gpu.reading.links].count(True) for gpu in self.gpus if gpu.reading}
 
     def find(self, kind: type[T]) -> T | None:
-        """A feature's record. There is none if its survey is off, has not finished yet, or has expired."""
-        for record in self.records:
-            if isinstance(record, kind):
-                return record
-        return None
+        """Returns the record of exactly this type, or None if its survey is off, has not finished, or has expired."""
+        record: T | None = self._records_by_type.get(kind)
+        return record
+
+    @cached_property
+    def _records_by_type(self) -> dict[type, Any]:
+        return {type(record): record for record in reversed(self.records)}
 
 
 def gpu_kinds(snapshot: Snapshot) -> list[GpuStatus]:

@@ -1,6 +1,6 @@
 """The metrics of the GPUs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from exporter.core.family import Family, FamilyCollector, Row, one_of, per_gpu, per_link, per_node, per_partition
 from exporter.core.gpu import FABRIC_HEALTH, FABRIC_STATES, RECOVERY_ACTIONS, Gpu, Link
@@ -41,11 +41,12 @@ def _link_traffic(direction: str, help: str, read: Callable[[Link], int | None])
     """Declares a counter of each link's traffic. A chip that has only a total gives it as the port `all`."""
     of_links = per_link(f"link_{direction}_bytes_total", help, read)
 
-    def rows(report: Report) -> Iterator[Row]:
-        yield from of_links.rows(report)
+    def rows(report: Report) -> Iterable[Row]:
+        totals: list[Row] = []
         for gpu in report.snapshot.gpus:
             if gpu.reading and gpu.reading.xgmi_bytes_total:
-                yield (gpu.address, "xgmi", "all"), gpu.reading.xgmi_bytes_total.get(direction)
+                totals.append(((gpu.address, "xgmi", "all"), gpu.reading.xgmi_bytes_total.get(direction)))
+        return [*of_links.rows(report), *totals]
 
     return of_links._replace(rows=rows)
 

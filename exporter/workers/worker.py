@@ -31,6 +31,7 @@ T = TypeVar("T")
 BOOTSTRAP = "import sys; sys.path[0] = sys.argv[2]; from exporter.workers.child import main; main()"
 PACKAGE_PARENT = str(Path(exporter.__path__[0]).parent)
 STUCK_SECONDS = 1.0
+READ_BYTES = 1 << 16
 CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 MESSAGES: json.Decoder[Message] = json.Decoder(Message)
 
@@ -111,8 +112,11 @@ class Worker(Generic[S]):
                 raise
         self._send(spec.make_source, spec.one_thread)
         self._flush()
-        self._listening = asyncio.create_task(self._listen(ours))
-        self._listening.add_done_callback(lambda _: ours.close())
+        self._connection = ours
+        self._unfinished_line = bytearray()
+        self._loop = asyncio.get_running_loop()
+        ours.setblocking(False)
+        self._loop.add_reader(ours.fileno(), self._read_messages)
 
     async def call(
         self, deadline: float, method: Callable[Concatenate[S, P], T], /, *arguments: P.args, **_: P.kwargs
@@ -150,7 +154,6 @@ class Worker(Generic[S]):
         """Sends SIGTERM and fails every call. It also closes the worker's stdin, which wakes its main thread."""
         self.process.terminate()
         self._end(Failure("error", "its worker was replaced", origin="exporter"))
-        self._listening.cancel()
 
     async def reap(self, kill_after_seconds: float) -> None:
         """Returns once the process is gone, which in uninterruptible sleep may be never."""
@@ -186,21 +189,33 @@ class Worker(Generic[S]):
     def _flush(self) -> None:
         assert self.process.stdin
         unsent, self._unsent = self._unsent, b""
-        # A worker that has died shows as the end of the stream, in `_listen`.
+        # A worker that has died shows as the end of the stream, in `_read_messages`.
         with suppress(OSError):
             if not self.ended:
                 self.process.stdin.write(unsent)
                 self.process.stdin.flush()
 
-    async def _listen(self, connection: socket.socket) -> None:
-        reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MAX_LINE_BYTES)
+    def _read_messages(self) -> None:
+        """Receives the lines that have arrived. The end of the stream, or a line that is no message, is a crash."""
         try:
-            with suppress(OSError, ValueError, DecodeError):
-                async for line in reader:
-                    self._receive(MESSAGES.decode(line))
+            for line in self._read_lines():
+                self._receive(MESSAGES.decode(line))
+        except BlockingIOError:
+            pass
+        except (OSError, EOFError, ValueError, DecodeError):
             self._end(self._crash())
-        finally:
-            writer.close()
+
+    def _read_lines(self) -> list[bytearray]:
+        received = self._connection.recv(READ_BYTES)
+        if not received:
+            raise EOFError
+        self._unfinished_line += received
+        if len(self._unfinished_line) > MAX_LINE_BYTES:
+            raise ValueError("the line is too long")
+        if b"\n" not in received:
+            return []
+        *lines, self._unfinished_line = self._unfinished_line.split(b"\n")
+        return lines
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Started):
@@ -231,6 +246,8 @@ class Worker(Generic[S]):
         if self.ended:
             return
         self.ended = failure
+        self._loop.remove_reader(self._connection.fileno())
+        self._connection.close()
         self._mark_started()
         assert self.process.stdin
         with suppress(OSError):

@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 
 from exporter.config import Config
 from exporter.core.encoder import Encoder
-from exporter.core.family import Family, FamilyCollector, per_node
+from exporter.core.family import Family, FamilyCollector, per_each, per_node
 
 labels = st.sampled_from(["", "a", '"\\\n', "%s 100%"]) | st.text(max_size=5)
 values = st.none() | st.booleans() | st.integers(0, 2**62) | st.floats(allow_nan=False).map(lambda value: value + 0.0)
@@ -47,7 +47,7 @@ def test_values_that_are_not_finite_are_spelt_as_prometheus_spells_them():
 def test_a_mapping_that_is_changed_in_place_gives_its_new_values():
     counts, encoder = {}, Encoder()
     family = per_node("things_total", "", lambda _: counts, by=("kind",))
-    report = SimpleNamespace(derive=lambda things: things(None))
+    report = SimpleNamespace(derive=lambda compute: compute(report))
     assert encoder.encode(family, family.rows(report)) == ""
     for count in (1, 1, 2):
         counts["a"] = count
@@ -57,9 +57,19 @@ def test_a_mapping_that_is_changed_in_place_gives_its_new_values():
 def test_a_series_at_zero_comes_and_goes_although_counters_compare_equal_without_it():
     counts, encoder = Counter(a=1), Encoder()
     family = per_node("things_total", "", lambda _: counts, by=("kind",))
-    report = SimpleNamespace(derive=lambda things: things(None))
+    report = SimpleNamespace(derive=lambda compute: compute(report))
     encoder.encode(family, family.rows(report))
     counts["b"] = 0
     assert 'kind="b"' in encoder.encode(family, family.rows(report))
     del counts["b"]
     assert 'kind="b"' not in encoder.encode(family, family.rows(report))
+
+
+def test_a_change_of_only_the_labels_or_only_the_values_is_written():
+    encoder = Encoder()
+    family = per_each(lambda report: report.things, "zone")("thing", "", lambda value: value)
+    report = SimpleNamespace(derive=lambda compute: compute(report))
+    for values in ({"a": 1}, {"b": 1}, {"b": 2}, {}, {"b": 2}):
+        report.things = [((zone,), value) for zone, value in values.items()]
+        expected = [(f'gpunode_thing{{zone="{zone}"}}', value) for zone, value in values.items()]
+        assert lines_of(encoder.encode(family, family.rows(report)))[2:] == expected

@@ -5,9 +5,10 @@ import signal
 import time
 
 import pytest
+from msgspec import json, msgpack
 
 from exporter.base.records import Failure
-from exporter.workers.protocol import MAX_LINE_BYTES, Call, Waiting
+from exporter.workers.protocol import MAX_LINE_BYTES, Answer, Call, Waiting
 from exporter.workers.worker import Worker, WorkerSpec
 from tests.rigs.simulated_workers import Exit, Hang, after, simulated
 from tests.workers.sources import Source
@@ -143,6 +144,16 @@ async def test_a_line_that_is_not_a_message_ends_the_worker(machine):
     worker = start()
     worker.process.send(b"not JSON\n")
     assert (await worker.call(after(2), Source.read, "a")).failure.reason == "crashed"
+
+
+@simulated
+async def test_an_answer_that_arrives_in_pieces_is_put_together(machine):
+    machine.answers["read"] = Hang()
+    worker, loop = start(), asyncio.get_running_loop()
+    stream = b"".join(json.encode(message) + b"\n" for message in (Waiting(0, ""), Answer(0, 1, msgpack.encode(7))))
+    for number, piece in enumerate((stream[:5], stream[5:-5], stream[-5:]), 1):
+        loop.call_later(number / 100, worker.process.send, piece)
+    assert (await worker.call(after(2), Source.read, "a")).value == 7
 
 
 @simulated

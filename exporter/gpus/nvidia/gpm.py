@@ -4,11 +4,12 @@ A figure is the difference of two samples. Keeping the last reading's sample avo
 the whole time between readings. So the first reading has none.
 """
 
+import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pynvml
 
@@ -32,7 +33,8 @@ PERCENT_METRICS = {
 PCIE_METRICS = {"transmit": 20, "receive": 21}
 NVLINK_METRICS = {"receive": 60, "transmit": 61}
 SHORTEST_INTERVAL_SECONDS = 0.11  # NVML needs more than 100 ms
-Metrics = dict[int, Any]  # nvmlGpmMetric_t, by id
+Metrics = dict[int, tuple[int, float]]  # the status and the value, by id
+METRIC = struct.Struct("IId3P")  # nvmlGpmMetric_t: the id, the status, the value and three names
 
 
 class Activity(NamedTuple):
@@ -102,6 +104,7 @@ class GpmSampler:
     def __init__(self, take_sample: Callable[[object], object], metric_ids: tuple[int, ...]) -> None:
         self._take_sample = take_sample
         self._metric_ids = metric_ids
+        self._blank_entries = b"".join(METRIC.pack(metric_id, 0, 0, 0, 0, 0) for metric_id in metric_ids)
         self._samples: list[object] = []
         self._sampled_at: float | None = None
 
@@ -132,17 +135,21 @@ class GpmSampler:
             return {}
         request = pynvml.c_nvmlGpmMetricsGet_t()
         request.version, request.numMetrics, request.sample1, request.sample2 = 1, len(self._metric_ids), older, newer
-        metrics = dict(zip(self._metric_ids, request.metrics, strict=False))
-        for metric_id, metric in metrics.items():
-            metric.metricId = metric_id
+        # The binding's structs run Python code at each access to a field, so the metrics are handled as bytes.
+        entries = memoryview(request.metrics).cast("B")[: len(self._blank_entries)]
+        entries[:] = self._blank_entries
         call("nvmlGpmMetricsGet", request)
-        return metrics
+        return {
+            metric_id: entry[1:3]
+            for metric_id, entry in zip(self._metric_ids, METRIC.iter_unpack(entries), strict=True)
+        }
 
 
 def _value(metrics: Metrics, metric_id: int) -> float:
-    if metrics[metric_id].nvmlReturn:
-        raise status_error(metrics[metric_id].nvmlReturn, f"GPM metric {metric_id}")
-    return float(metrics[metric_id].value)
+    status, value = metrics[metric_id]
+    if status:
+        raise status_error(status, f"GPM metric {metric_id}")
+    return value
 
 
 def _ratio(metrics: Metrics, metric_id: int) -> float:

@@ -90,15 +90,18 @@ class NvLinks:
         capacities = parts.each("link_capacity", speeds or parts.each("link_capacity", up_ports, speed), _capacity)
         received, transmitted = traffic(generation.receive), traffic(generation.transmit)
         errors = _errors_by_port(parts, fields, generation, ports)
+        # An unknown peer is no gap, and is asked for again at the next reading. A known one is remembered, so that both
+        # ends can still be named once the link is down.
+        if new_ports := [port for port in up_ports if port not in self._peers]:
+            self._peers |= Parts().each("peer", new_ports, self._ask_peer)
         links = []
         for port in ports:
             if port in states or port in received:
-                up = states.get(port)
                 link = Link(
                     "nvlink",
                     port,
-                    peer=self._peer(port, up=bool(up)),
-                    up=up,
+                    peer=self._peers.get(port, ""),
+                    up=states.get(port),
                     capacity_bytes_per_second=capacities.get(port),
                     receive_bytes_total=received.get(port),
                     transmit_bytes_total=transmitted.get(port),
@@ -107,14 +110,9 @@ class NvLinks:
                 links.append(link)
         return tuple(links)
 
-    def _peer(self, port: int, *, up: bool) -> str:
-        """Remembered, so that both ends can still be named once the link is down. A switch is no peer."""
-        if up and port not in self._peers:
-            # An unknown peer is no gap. It is asked for again at the next reading.
-            self._peers |= Parts().each("peer", [port], self._ask_peer)
-        return self._peers.get(port, "")
-
     def _ask_peer(self, port: int) -> str:
+        """Returns the address of the GPU at the far end, or an empty string for a switch."""
+
         def remote_address() -> str:
             remote = call("nvmlDeviceGetNvLinkRemotePciInfo", self._handle, port)
             return pci_address(remote) if remote.device < 32 else ""

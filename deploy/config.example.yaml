@@ -1,4 +1,4 @@
-# Every key is optional. docs/configuration.md lists them all; `gpunode-exporter check-config FILE` tests a file.
+# Every key is optional. docs/reference/configuration.md lists them all; `gpunode-exporter check-config FILE` tests a file.
 web:
   listen_address: ":19835"
   # disabled_families: [gpunode_gpu_clock_max_hertz, gpunode_link_errors_*]

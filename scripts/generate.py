@@ -220,13 +220,13 @@ def main():
     wanted = [
         alerts_by_family(),
         alerts_with_next_steps(),
-        page("metrics.md", metric_reference()),
-        page("configuration.md", config_reference()),
-        page("checks.md", check_reference()),
-        page("findings.md", finding_reference()),
-        page("events.md", event_reference()),
-        page("dcgm.md", dcgm_reference()),
-        page("amd-exporter.md", amd_reference()),
+        page("reference/metrics.md", metric_reference()),
+        page("reference/configuration.md", config_reference()),
+        page("reference/checks.md", check_reference()),
+        page("reference/findings.md", finding_reference()),
+        page("reference/events.md", event_reference()),
+        page("reference/dcgm-metrics.md", dcgm_reference()),
+        page("reference/amd-metrics.md", amd_reference()),
     ]
     stale = [(path, text) for path, text in wanted if not path.exists() or path.read_text() != text]
     for path, text in stale:

@@ -1,4 +1,4 @@
-# Every key is in docs/configuration.md. After a change: systemctl reload gpunode-exporter
+# Every key is in docs/reference/configuration.md. After a change: systemctl reload gpunode-exporter
 
 cufft:
   # It runs only on an idle GPU, never while Slurm has a job here or a pod has the GPU, and only if it finds libcufft.

@@ -1,4 +1,4 @@
-# A strategic merge patch for the DaemonSet in the detector's own deployment/. See docs/kubernetes.md.
+# A strategic merge patch for the DaemonSet in the detector's own deployment/. See docs/guides/kubernetes.md.
 spec:
   template:
     spec:

@@ -11,7 +11,7 @@ groups:
         labels: {severity: critical, component: gpunode}
         annotations:
           summary: "{{ with $labels.gpu }}GPU {{ . }}{{ else }}A GPU{{ end }} on {{ $labels.instance }} is missing"
-          # Every alert of a finding has this description; docs/monitoring.md shows one. Each paragraph looks up one kind of
+          # Every alert of a finding has this description; docs/guides/monitoring.md shows one. Each paragraph looks up one kind of
           # line, and gives none if it finds nothing. $value is the time at which the finding began.
           description: &finding |-
             {{- $node := printf "job=%q, instance=%q" $labels.job $labels.instance }}

@@ -1,4 +1,4 @@
-"""The Slurm hook: HealthCheckProgram, Prolog and Epilog, and the check for NHC. docs/slurm.md describes it."""
+"""The Slurm hook: HealthCheckProgram, Prolog and Epilog, and the check for NHC. docs/guides/slurm.md describes it."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Every config key, with its type, default and description. docs/configuration.md is generated from this file."""
+"""Every config key, with its type, default and description. The config reference is generated from this file."""
 
 from typing import Annotated, Literal
 
@@ -131,7 +131,7 @@ class WatchedPath(Section, frozen=True):
 class JitCache(Section, frozen=True):
     """These keys say which JIT caches are checked, and within what limits."""
 
-    enabled: Annotated[bool, about("Whether the daemon checks [JIT caches](jit-caches.md).")] = True
+    enabled: Annotated[bool, about("Whether the daemon checks [JIT caches](../guides/jit-caches.md).")] = True
     users: Annotated[
         tuple[str, ...], about("Users, by name or uid, whose caches in the default places are checked.")
     ] = ()
@@ -227,7 +227,8 @@ class HealthSettings(Section, frozen=True):
     window: Annotated[PositiveDuration, about("The time over which rising counters are added up.")] = 600.0
     quiet_time: Annotated[Duration, about("How long a finding that ends by quiet must not recur.")] = 21600.0
     repeat_window: Annotated[
-        PositiveDuration, about("The time over which a GPU's [incidents](history.md#repeat-offenders) are counted.")
+        PositiveDuration,
+        about("The time over which a GPU's [incidents](../guides/drained-node.md#repeat-offenders) are counted."),
     ] = 604800.0
     backlog: Annotated[
         PositiveDuration,
@@ -319,11 +320,11 @@ class Kubernetes(Section, frozen=True):
 class Compat(Section, frozen=True):
     """These keys turn on other exporters' metric names."""
 
-    dcgm: Annotated[bool, about("Whether [dcgm-exporter's metrics](dcgm.md) up to 4.8 are served too.")] = False
+    dcgm: Annotated[bool, about("Whether [dcgm-exporter's metrics](dcgm-metrics.md) up to 4.8 are served too.")] = False
     dcgm_4_9: Annotated[
         bool, about("Whether those of dcgm-exporter 4.9 are served too. It can be on beside `dcgm`.")
     ] = False
-    amd: Annotated[bool, about("Whether the metrics of [AMD's exporter](amd-exporter.md) are served too.")] = False
+    amd: Annotated[bool, about("Whether the metrics of [AMD's exporter](amd-metrics.md) are served too.")] = False
     amd_prefix: Annotated[MetricPrefix, about("What the names of AMD's metrics start with, such as `amd_`.")] = ""
 
     @property

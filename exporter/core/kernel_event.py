@@ -1,4 +1,4 @@
-"""How a vendor's lines in the kernel log are declared. docs/events.md is generated from the declarations."""
+"""How a vendor's lines in the kernel log are declared. docs/reference/events.md is generated from the declarations."""
 
 from typing import NamedTuple
 

@@ -17,7 +17,7 @@ def per_probe(name: str, help: str, read: Callable[[Probe, Report], Values], by:
 
 
 class CufftCollector(FamilyCollector):
-    """The [cuFFT probe](jit-caches.md#the-cufft-probe), on one GPU of each model."""
+    """The [cuFFT probe](../guides/jit-caches.md#the-cufft-probe), on one GPU of each model."""
 
     title = "cuFFT probe"
     families = (

@@ -1,4 +1,7 @@
-"""What NVSwitches and RDMA cards log. The first row that matches counts. docs/events.md is generated from them."""
+"""What NVSwitches and RDMA cards log. The first row that matches counts.
+
+docs/reference/events.md is generated from these rows.
+"""
 
 import re
 from typing import NamedTuple

@@ -38,7 +38,7 @@ def per_fit(name: str, help: str, read: Callable[[Fit], float | None]) -> Family
 
 
 class ReadinessCollector(FamilyCollector):
-    """The facts of [`doctor`](doctor.md)'s report."""
+    """The facts of [`doctor`](../guides/doctor.md)'s report."""
 
     title = "The node"
     families = (

@@ -11,7 +11,7 @@ def _unmeasured(cache: Cache) -> bool | None:
 
 
 class CacheCollector(FamilyCollector):
-    """[JIT caches](jit-caches.md), as of their last check."""
+    """[JIT caches](../guides/jit-caches.md), as of their last check."""
 
     title = "JIT caches"
     families = (

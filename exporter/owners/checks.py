@@ -12,7 +12,9 @@ FIXES = {
     "kubelet": "Check owners.kubelet_socket. Only root can open it, and a container needs its folder mounted.",
     "prolog": "Check owners.prolog_dir, and that the epilog removes what the prolog writes.",
 }
-UNKNOWN_DEVICE_FIX = "It may be ignored or never have been read. Otherwise see docs/owners.md for the names understood."
+UNKNOWN_DEVICE_FIX = (
+    "It may be ignored or never have been read. Otherwise see docs/reference/owners.md for the names understood."
+)
 
 
 @check("owners")

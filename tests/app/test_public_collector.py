@@ -81,7 +81,7 @@ def test_a_bad_config_file_is_a_value_error_with_its_line(tmp_path):
 
 
 def test_the_example_in_the_manual(node):
-    example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/python.md").read_text())[1]
+    example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/reference/python.md").read_text())[1]
     assert len(example.splitlines()) <= 10
     command = [sys.executable, "-W", "error", "-c", example]
     done = subprocess.run(

@@ -12,7 +12,7 @@ from tests.rigs.data_path import DataPathRig
 from tests.rigs.nvidia.profiles import ecc
 from tests.rigs.tools import ROOT
 
-SECTION = (ROOT / "docs/monitoring.md").read_text().partition("### Fewer series")[2]
+SECTION = (ROOT / "docs/guides/monitoring.md").read_text().partition("### Fewer series")[2]
 EXAMPLE = yaml.safe_load(re.search(r"(?s)```yaml\n(.*?)```", SECTION)[1])
 
 

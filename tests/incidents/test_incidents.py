@@ -31,7 +31,7 @@ def test_every_finding_is_raised_and_ended_in_an_incident():
 
 
 def test_the_manual_names_every_step_and_its_example_runs(tmp_path):
-    manual = (ROOT / "docs/incidents.md").read_text()
+    manual = (ROOT / "docs/development/incidents.md").read_text()
     assert [step for step in STEPS if not re.search(f"`{step}[`:]", manual)] == []
     (tmp_path / "example.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", manual)[1])
     assert run_file(tmp_path / "example.yaml") == [({"xid_serious"}, {"xid_serious"})]

@@ -33,11 +33,11 @@ def metric_fact(name, kind, labels):
 
 
 def documented_names():
-    for row in table_rows("metrics.md", "Name"):
+    for row in table_rows("reference/metrics.md", "Name"):
         yield metric_fact(row["Name"], row["Type"], re.findall(r"\w+", row["Labels"]))
-    for row in table_rows("checks.md", "Check"):
+    for row in table_rows("reference/checks.md", "Check"):
         yield f"check {row['Check']}"
-    for row in table_rows("findings.md", "Finding"):
+    for row in table_rows("reference/findings.md", "Finding"):
         yield f"finding {row['Finding']}"
         if row["Threshold"]:
             yield f"config health.thresholds.{row['Finding']}"

@@ -91,7 +91,9 @@ def dcgm_metrics(node):
     yield exit_code("metrics", done)
     series = re.findall(r"^DCGM_FI_\w+(\{.*\})", done.stdout, re.MULTILINE)
     labels = set(re.findall(r'[{,](\w+)="', "".join(series)))
-    yield from (metric_fact(row["Name"], row["Type"], labels) for row in table_rows("dcgm.md", "Name"))
+    yield from (
+        metric_fact(row["Name"], row["Type"], labels) for row in table_rows("reference/dcgm-metrics.md", "Name")
+    )
 
 
 def jit_cache(node):
@@ -197,7 +199,7 @@ def records(node, config):
 
 
 def routes(server):
-    for row in table_rows("commands.md", "Route"):
+    for row in table_rows("reference/commands.md", "Route"):
         try:
             response = server.get(row["Route"])
         except urllib.error.HTTPError as error:

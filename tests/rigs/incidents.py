@@ -1,4 +1,4 @@
-"""Reads and runs incident files. docs/incidents.md describes the format."""
+"""Reads and runs incident files. docs/development/incidents.md describes the format."""
 
 import re
 from contextlib import contextmanager

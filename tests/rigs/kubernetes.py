@@ -19,8 +19,8 @@ SERVICE_ADDRESS = "10.96.0.1"
 
 
 def manual_command(words):
-    """Returns the first command in docs/kubernetes.md that has these words, with its indented lines and its `done`."""
-    manual = (ROOT / "docs/kubernetes.md").read_text()
+    """Returns the first command of the Kubernetes guide with these words, and its indented lines and `done`."""
+    manual = (ROOT / "docs/guides/kubernetes.md").read_text()
     blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", manual))
     return re.search(rf"(?m)^.*{re.escape(words)}.*(\n(  .*|done))*", blocks)[0]
 

@@ -201,7 +201,7 @@ def with_value(record, path, change, kind=GPU_TYPE):
                 for link in record
             )
             return tuple(link for link in changed if link is not None)
-    raise Mistake(f"'{'.'.join(path)}' does not name a value; docs/incidents.md has examples", name)
+    raise Mistake(f"'{'.'.join(path)}' does not name a value; docs/development/incidents.md has examples", name)
 
 
 def python_type(kind):
@@ -303,7 +303,7 @@ class SimulatedGpu:
 
 
 class SimulatedNode:
-    """Each public method is a step of an incident file; see docs/incidents.md."""
+    """Each public method is a step of an incident file; see docs/development/incidents.md."""
 
     def __init__(self, model="h100", gpus=4, config=None, data_path=False):
         if model not in MODELS:

@@ -1,4 +1,4 @@
-"""The data path of a simulated node: its RDMA ports, PCIe switches and NVSwitches. See docs/incidents.md."""
+"""The data path of a simulated node: its RDMA ports, PCIe switches and NVSwitches."""
 
 from dataclasses import dataclass, field
 

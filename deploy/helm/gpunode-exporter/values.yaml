@@ -1,4 +1,4 @@
-# What you set is merged with the chart's own, and wins. docs/kubernetes.md has the rules, and ../values the platforms.
+# What you set is merged with the chart's own, and wins. docs/guides/kubernetes.md has the rules, and ../values the platforms.
 
 # amd or nvidia. For a fleet with both, install the chart twice, each with its nodeSelector.
 vendor: nvidia

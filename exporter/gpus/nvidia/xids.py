@@ -1,4 +1,4 @@
-"""What each Xid calls for, by default. docs/events.md is generated from this table."""
+"""What each Xid calls for, by default. docs/reference/events.md is generated from this table."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

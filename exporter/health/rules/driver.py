@@ -78,7 +78,7 @@ def cuda_unusable(inputs: NodeInput) -> Answer:
     """`cuInit` has kept failing, crashing or hanging for the threshold of `gpu_unresponsive`, while the GPUs read.
 
     This finding is the node's. It is `reboot` if libcuda and the kernel module differ, and `reset` for an uncorrectable
-    error. [Doctor](doctor.md#the-cuda-driver) lists the failures that do not count.
+    error. [Doctor](../guides/doctor.md#the-cuda-driver) lists the failures that do not count.
     """
     if (cuda := last_cuda_state(inputs.snapshot, inputs.config)) is None:
         return UNKNOWN

@@ -18,7 +18,7 @@ DEFAULT_THRESHOLD = 3
     opens="at once",
 )
 def repeat_offender(inputs: GpuInput) -> Answer:
-    """This many of the GPU's [incidents](history.md#repeat-offenders) began within one `health.repeat_window`."""
+    """This many of the GPU's [incidents](../guides/drained-node.md) began within one `health.repeat_window`."""
     starts, window = inputs.incidents.starts, inputs.config.health.repeat_window
     # Once a card is held, no incident grows too old. One may yet turn out to be the whole node's.
     is_held = inputs.finding is not None or inputs.incidents.was_held_elsewhere

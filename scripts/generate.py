@@ -1,4 +1,7 @@
-"""Writes the reference pages and the alerts' next steps from the code. With --check, lists what is stale instead."""
+"""Writes the reference pages, the alerts' next steps and the chart's version from the code.
+
+With --check, it only lists the files that are out of date.
+"""
 
 import json
 import re
@@ -9,6 +12,7 @@ from pathlib import Path
 import yaml
 from msgspec import inspect, to_builtins
 
+from exporter import __version__
 from exporter.app.features import CHECKS, COLLECTORS
 from exporter.app.page import COLLECTOR_UP
 from exporter.compat import amd, amd_devices, dcgm, dcgm_4_9_fields
@@ -216,8 +220,14 @@ def alerts_by_family():
     return ROOT / "exporter/app/alerts_by_family.py", "\n".join([*lines, "}", ""])
 
 
+def chart_with_version():
+    path = ROOT / "deploy/helm/gpunode-exporter/Chart.yaml"
+    return path, re.sub(r"(?m)^(version|appVersion): .*", rf"\1: {__version__}", path.read_text())
+
+
 def main():
     wanted = [
+        chart_with_version(),
         alerts_by_family(),
         alerts_with_next_steps(),
         page("reference/metrics.md", metric_reference()),

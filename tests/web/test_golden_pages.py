@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from exporter import __version__
 from tests.rigs.amd.node import AmdNode
 from tests.rigs.nvidia.node import NvidiaNode
 from tests.rigs.tools import ROOT, prometheus_program, run
@@ -19,6 +20,7 @@ def test_golden_pages(make_node, request, name):
     run(prometheus_program("promtool"), "check", "metrics", input=text)
     # Facts of the test machine have no place in the page that is kept.
     text = re.sub(r"(?m)^.*gpunode_node_(info|cpu_cores|cpu_threads|memory).*\n", "", text)
+    text = text.replace(f'build_info{{version="{__version__}"}}', 'build_info{version="VERSION"}')
     golden = ROOT / f"tests/golden/{name}.prom"
     if request.config.getoption("--update"):
         golden.write_text(VARYING.sub(r"\1 0", text))

@@ -21,7 +21,7 @@ from tests.rigs.exporter import HANG_SECONDS, Page
 from tests.rigs.namespace import Namespace
 from tests.rigs.nvidia.node import stand_in_cufft
 from tests.rigs.nvidia.profiles import MIB
-from tests.rigs.tools import conda_package
+from tests.rigs.tools import debian_programs
 
 HIT_MS, MISS_MS = 2, 300
 ON = {"enabled": True, "interval": 0.5, "slow_above": "150ms"}
@@ -231,7 +231,9 @@ def test_libcufft_is_found_in_each_layout_unless_it_is_too_new(node, variable, p
 
 
 def test_the_real_libcuda_with_no_device(node):
-    real = next(conda_package("cuda-compat-impl").rglob("libcuda.so.1")).parent
-    node.environment["LD_LIBRARY_PATH"] = f"{real}:{node.environment['LD_LIBRARY_PATH']}"
+    real = next(debian_programs("libcuda1", component="non-free").rglob("libcuda.so.1")).parent
+    # Debian's driver is for CUDA 12, whose cuFFT has this name.
+    (node.folder / "libcufft.so.11").symlink_to(stand_in_cufft() / "libcufft.so.12")
+    node.environment["LD_LIBRARY_PATH"] = f"{real}:{node.folder}:{node.environment['LD_LIBRARY_PATH']}"
     _, result = probe(node)
     assert (result["outcome"], result["reason"], result["stage"]) == ("failed", "no_device", "init")

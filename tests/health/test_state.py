@@ -1,7 +1,9 @@
 """The state file, and the maintenance commands."""
 
 import json
+import os
 import random
+import signal
 import socket
 import stat
 import subprocess
@@ -61,7 +63,7 @@ def test_a_hundred_kills_during_writes_lose_nothing_that_was_reported(tmp_path):
             parent.stdin.write(b"\n")
             pid, reported = parent.stdout.readline().split()
             time.sleep(chance.uniform(0, 0.004))
-            subprocess.run(["kill", "-KILL", pid], check=True)
+            os.kill(int(pid), signal.SIGKILL)
             for line in iter(parent.stdout.readline, b"dead\n"):
                 reported = line.split()[1]
             saved = StateFile(tmp_path / "state").load(read_only=True)

@@ -59,13 +59,14 @@ def compiled(sources, library_names, *flags):
 
 
 class DebianSuite:
-    """One suite of this machine's Debian mirror, with apt state of its own."""
+    """One component of one suite of this machine's Debian mirror, with apt state of its own."""
 
-    def __init__(self, suite):
+    def __init__(self, suite, component="main"):
         require("apt-get", "dpkg-deb")
         if not DEBIAN_KEYRING.exists():
             pytest.skip("Debian's packages cannot be verified here: debian-archive-keyring is not installed")
-        self._options = self._options_for(made_once(f"apt-{suite}", lambda folder: self._update(folder, suite)))
+        name = f"apt-{suite}" if component == "main" else f"apt-{suite}-{component}"
+        self._options = self._options_for(made_once(name, lambda folder: self._update(folder, suite, component)))
 
     def dependencies(self, package):
         return run("apt-cache", *self._options, "depends", package).split()
@@ -81,13 +82,13 @@ class DebianSuite:
         plan = run("apt-get", *self._options, "--simulate", "--no-install-recommends", "install", *packages)
         return [line.split()[1] for line in plan.splitlines() if line.startswith("Inst ")]
 
-    def _update(self, folder, suite):
+    def _update(self, folder, suite, component):
         listed = run("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)").split()
         mirror = os.environ.get("DEBIAN_MIRROR") or next((uri for uri in listed if uri.endswith("/debian/")), None)
         if not mirror:
             pytest.skip("apt knows no Debian mirror; name one in DEBIAN_MIRROR")
         (folder / "lists/partial").mkdir(parents=True)
-        (folder / "sources.list").write_text(f"deb [signed-by={DEBIAN_KEYRING}] {mirror} {suite} main\n")
+        (folder / "sources.list").write_text(f"deb [signed-by={DEBIAN_KEYRING}] {mirror} {suite} {component}\n")
         run("apt-get", "-qq", *self._options_for(folder), "update", "--error-on=any")
 
     @staticmethod
@@ -105,9 +106,9 @@ class DebianSuite:
 
 
 @cache
-def debian_programs(*packages, suite="bookworm"):
+def debian_programs(*packages, suite="bookworm", component="main"):
     name = f"{packages[0]}-{suite}"
-    return made_once(name, lambda folder: DebianSuite(suite).unpack(folder, *packages)) / "usr"
+    return made_once(name, lambda folder: DebianSuite(suite, component).unpack(folder, *packages)) / "usr"
 
 
 def prometheus_program(name):
@@ -165,7 +166,10 @@ def pypi_package(requirement):
 
 @cache
 def conda_package(name, *others):
-    """The prefix that holds these packages from conda-forge, without their dependencies."""
+    """Returns the prefix that has these packages from conda-forge, without their dependencies.
+
+    Only tests/deploy and tests/packages may use it, since `.ci/run` must pass without micromamba.
+    """
     require("micromamba")
 
     def make(folder):

@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.rigs.exporter import Node
 from tests.rigs.files import pci_device, put
 from tests.rigs.nvidia.profiles import MIB, PROFILES, UINT, field, fields_like_getters
-from tests.rigs.tools import compiled, conda_package
+from tests.rigs.tools import compiled, pypi_package
 
 HERE = Path(__file__).parent
 SCENARIO_SOURCES = [HERE / "scenario.c", HERE / "scenario.h"]
@@ -48,7 +48,7 @@ def stand_in_cuda():
 
 
 def stand_in_cufft():
-    cufft_headers = next(conda_package("libcufft-dev").rglob("cufft.h")).parent
+    cufft_headers = next(pypi_package("nvidia-cufft==12.0.0.61").rglob("cufft.h")).parent
     return stand_in("cufft.c", "libcufft.so.12", [header_folder("nvidia-cuda-runtime", "cuda.h"), cufft_headers])
 
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.end_to_end.rules import ALERTS
-from tests.released.facts import released_facts
+from tests.released.facts import facts_by_release
 from tests.rigs import detector
 from tests.rigs.exporter import eventually
 from tests.rigs.kubernetes import CHART, PLATFORMS, REMEDIATION, running_cluster
@@ -407,8 +407,8 @@ def test_it_works_as_a_subchart(cluster, tmp_path):
     assert container_of(cluster.render(chart=tmp_path, **values))["image"] == "gpunode-exporter:20260301"
 
 
-def test_the_released_values_alone_give_the_same_objects_as_with_reuse_values(cluster, tmp_path):
-    released, chart = released_facts(), shutil.copytree(CHART, tmp_path / "chart")
+def test_the_first_releases_values_alone_give_the_same_objects_as_with_reuse_values(cluster, tmp_path):
+    released, chart = facts_by_release()["0.1.0"], shutil.copytree(CHART, tmp_path / "chart")
 
     def only_released(values, prefix=""):
         return {

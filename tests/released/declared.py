@@ -16,6 +16,7 @@ def declared_facts():
     yield from rules()
     yield from chart_values(yaml.safe_load((CHART / "values.yaml").read_text()))
     yield from hook_variables()
+    yield from node_conditions()
 
 
 def table_rows(page, first_column):
@@ -41,6 +42,12 @@ def documented_names():
         yield f"finding {row['Finding']}"
         if row["Threshold"]:
             yield f"config health.thresholds.{row['Finding']}"
+
+
+def node_conditions():
+    source = (ROOT / "exporter/kubernetes/conditions.py").read_text()
+    for name in re.findall(r'^\w+ = "(GPU\w+)"', source, re.MULTILINE):
+        yield f"node-condition {name}"
 
 
 def rules():

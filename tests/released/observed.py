@@ -14,9 +14,11 @@ from tests.rigs.exporter import COMMAND, eventually
 from tests.rigs.files import put
 from tests.rigs.nvidia.node import NvidiaNode
 from tests.rigs.nvidia.profiles import MIB
+from tests.rigs.nvidia.smi import NvidiaSmi
+from tests.rigs.slurm_hook import Hook
 
 # The keys of these objects are data, such as addresses and serials, or depend on the machine.
-MAPS = {"gpus", "history", "libraries", "cpu_extensions", "flash_attention", "series", "calls", "cufft"}
+MAPS = {"gpus", "history", "libraries", "cpu_extensions", "flash_attention", "series", "calls", "cufft", "untested"}
 SMI_ANSWER = """<nvidia_smi_log><gpu id="00000000:18:00.0"><uuid>{uuid}</uuid>
 <fb_memory_usage><total>81559 MiB</total></fb_memory_usage></gpu></nvidia_smi_log>"""
 MODEL = {"architectures": ["OwnForCausalLM"], "torch_dtype": "bfloat16", "hidden_size": 64}
@@ -26,7 +28,8 @@ MODEL |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads
 def observed_facts(folder):
     with closing(NvidiaNode(folder / "node", count=1, cuda=True)) as node:
         node.set(node.addresses[0], {"UtilizationRates": (0, 0), "MemoryInfo": (81559 * MIB, 479 * MIB, 0)})
-        for gather in (commands, mistakes, config_keys, dcgm_metrics, jit_cache, hardware_report, daemon):
+        gatherers = (commands, mistakes, config_keys, dcgm_metrics, newer_compat_metrics, explain, jit_cache)
+        for gather in (*gatherers, hardware_report, daemon):
             yield from gather(node)
 
 
@@ -96,6 +99,29 @@ def dcgm_metrics(node):
     )
 
 
+def newer_compat_metrics(node):
+    """Yields the names of dcgm-exporter 4.9 and of AMD's exporter, and the labels that the series of each share."""
+    for row in table_rows("reference/dcgm-metrics.md", "Name in 4.9"):
+        yield f"compat dcgm_4_9 {row['Name in 4.9']} {row['Type']}"
+    for row in table_rows("reference/amd-metrics.md", "Name"):
+        yield f"compat amd {row['Name']} {row['Further labels'].replace(' ', '')}".rstrip()
+    text = node.call("metrics", "--demo", node.configure(compat={"dcgm_4_9": True, "amd": True})).stdout
+    for key, name in (("dcgm_4_9", "DCGM_FI_DEV_SM_CLOCK_HERTZ"), ("amd", "gpu_health")):
+        series = re.findall(rf"^{name}(\{{.*\}})", text, re.MULTILINE)
+        for label in re.findall(r'[{,](\w+)="', "".join(series)):
+            yield f"compat {key} label {label}"
+
+
+def explain(node):
+    log = node.folder / "dmesg.txt"
+    for case, xid in (("a job's Xid", 13), ("a serious Xid", 79)):
+        put(log, f"[  100.000000] NVRM: Xid (PCI:0000:18:00): {xid}, text")
+        done = node.call("explain", "--json", log)
+        yield exit_code(f"explain, {case}", done)
+        yield from fields("explain", done.stdout)
+    yield exit_code("explain, no such file", node.call("explain", node.folder / "absent"))
+
+
 def jit_cache(node):
     put(node.folder / "home/.nv/ComputeCache/index", "")
     config = node.configure(jit_cache={"enabled": True, "timeout": 50})
@@ -160,12 +186,18 @@ def daemon(node):
         yield exit_code(f"health, {case}", node.run("health", url))
         for caller in ("slurm", "nagios", "npd"):
             yield exit_code(f"health --for {caller}, {case}", node.run("health", url, "--for", caller))
+        yield exit_code(f"status, {case}", node.call("status", url))
 
     yield from verdicts("healthy")
     node.configure(health=health, **software(node))
     server.reload()
     eventually(surveyed)
     yield from verdicts("a failed check and no finding")
+    hook = Hook(node.folder / "slurm", server.url)
+    hook.settings |= {"SOCKET": node.control_socket, "WAIT": 50}
+    hook.environment |= {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}
+    yield f"exit slurm-check, Prolog with no finding: {hook.call('prolog')}"
+    server.scrape_until(lambda page: page.find("job_info"))
     raise_finding()
     yield exit_code("ack, done", node.run("ack", "--all", config))
     yield exit_code("ack, nothing to end", node.run("ack", "--all", config))
@@ -176,7 +208,11 @@ def daemon(node):
     done = node.run("doctor", "--json", url, config)
     yield exit_code("doctor, error", done)
     yield from fields("doctor", done.stdout)
+    yield from fields("status", node.call("status", "--json", url).stdout)
     yield from records(node, config)
+    yield from jobs(node, config)
+    yield f"exit slurm-check, Prolog with a serious Xid: {hook.call('prolog')}"
+    yield from reset(node, config)
     yield exit_code("pause", node.run("pause", config))
     yield from verdicts("paused")
     yield exit_code("resume", node.run("resume", config))
@@ -196,6 +232,19 @@ def records(node, config):
     yield exit_code("evidence", node.run("evidence", address, f"--output={output}", config))
     yield from fields("evidence", output.read_text())
     yield exit_code("evidence, unknown name", node.run("evidence", "unknown", f"--output={output}", config))
+
+
+def jobs(node, config):
+    done = node.call("jobs", "--json", config)
+    yield exit_code("jobs", done)
+    yield from fields("jobs", done.stdout)
+    yield exit_code("jobs, unknown id", node.call("jobs", "404", config))
+
+
+def reset(node, config):
+    NvidiaSmi(node)
+    yield exit_code("reset, unknown GPU", node.call("reset", "0000:ff:00.0", config))
+    yield exit_code("reset, done", node.call("reset", "--all", config))
 
 
 def routes(server):

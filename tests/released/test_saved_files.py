@@ -1,7 +1,8 @@
 """The files that each release saved still open whole. The tests use only the daemon's commands and routes.
 
 `8797266/` has a state file in the first release's format. `b7aeaa6/` has the state directory that that daemon wrote on
-the NVIDIA rig, the kernel log that it read, and in `answers.json` what it then told its users. Never edit them.
+the NVIDIA rig, the kernel log that it read, and in `answers.json` what it then told its users. Each later release
+has a folder named after its version, which `write_saved_files.py` made. Never edit them.
 """
 
 import json
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.released import write_saved_files
 from tests.rigs.data_path import DataPathRig
 from tests.rigs.exporter import Page
 from tests.rigs.files import put
@@ -24,6 +26,9 @@ FAILED_TWICE = "0000:2a:00.0"  # an Xid that a reset cleared, and another that w
 OPEN_XID = "0000:3a:00.0"
 OPEN_ECC = "0000:5d:00.0"
 ACKED_ECC = "0000:9a:00.0"
+# How the keys of saved times end.
+BOOT_TIMES = ("boot_seconds", "started_at", "time_limit_at", "counted")
+WALL_TIMES = ("at_seconds", "since_seconds", "seen_seconds", "started_seconds", "ended_seconds", "until_seconds")
 
 
 def with_times_moved(value, wall_seconds, boot_seconds, key=""):
@@ -31,12 +36,17 @@ def with_times_moved(value, wall_seconds, boot_seconds, key=""):
     if isinstance(value, list):
         return [with_times_moved(item, wall_seconds, boot_seconds, key) for item in value]
     if isinstance(value, dict):
-        return {name: with_times_moved(item, wall_seconds, boot_seconds, name) for name, item in value.items()}
+        moved = {}
+        for name, item in value.items():
+            # The values of a map such as `cleared_at_boot_seconds` are times, whatever their own keys.
+            time_key = key if key.endswith(BOOT_TIMES) else name
+            moved[name] = with_times_moved(item, wall_seconds, boot_seconds, time_key)
+        return moved
     if not isinstance(value, int | float) or value <= 0:
         return value
-    if key.endswith("boot_seconds"):
+    if key.endswith(BOOT_TIMES):
         return value + boot_seconds
-    if key.endswith(("at_seconds", "since_seconds", "seen_seconds", "ended_seconds", "until_seconds")):
+    if key.endswith(WALL_TIMES):
         return round(value + wall_seconds, 3)
     return value
 
@@ -51,25 +61,25 @@ def pick(documents, *keys):
 
 
 class Upgrade:
-    """A node on which b7aeaa6 stopped a moment ago. The saved times are moved to the present, and nothing else."""
+    """A node on which a release stopped a moment ago. The saved times are moved to the present, and nothing else."""
 
-    def __init__(self, node):
+    def __init__(self, node, release):
         self.node, self.rig = node, DataPathRig(node, storage=False)
-        answers = json.loads((HERE / "b7aeaa6/answers.json").read_text())
+        answers = json.loads((release / "answers.json").read_text())
         wall_seconds = int(time.time() - answers["stopped_seconds"])
         boot_seconds = int(time.clock_gettime(time.CLOCK_BOOTTIME) - answers["stopped_boot_seconds"]) - 1
         self.answers = with_times_moved(answers, wall_seconds, boot_seconds)
-        folder = shutil.copytree(HERE / "b7aeaa6/state", node.folder / "state")
-        for path in folder.rglob("*.json"):
-            put(path, json.dumps(with_times_moved(json.loads(path.read_text()), wall_seconds, boot_seconds)))
+        folder = shutil.copytree(release / "state", node.folder / "state")
+        for path in folder.rglob("*.json*"):
+            documents = path.read_text().splitlines() if path.suffix == ".jsonl" else [path.read_text()]
+            moved = [with_times_moved(json.loads(text), wall_seconds, boot_seconds) for text in documents]
+            put(path, "\n".join(map(json.dumps, moved)))
         put(node.procfs / "sys/kernel/random/boot_id", json.loads((folder / "state.json").read_text())["boot_id"])
-        for record in (HERE / "b7aeaa6/kmsg").read_text().splitlines():
+        for record in (release / "kmsg").read_text().splitlines():
             prefix, message = record.split(";")
             logged_at = int(prefix.split(",")[2]) / 1e6
             node.log(message, seconds_ago=answers["stopped_boot_seconds"] - logged_at + 2)
         node.settings["health"] = {"state_dir": str(folder)}
-        for gpu in (OPEN_ECC, ACKED_ECC):
-            node.set(gpu, ecc("uncorrected", "dram", 1))
 
     def reboot(self):
         self.node.reboot()
@@ -95,7 +105,10 @@ class Upgrade:
 
 @pytest.fixture
 def upgrade(make_node):
-    return Upgrade(make_node(NvidiaNode, count=5))
+    node = make_node(NvidiaNode, count=5)
+    for gpu in (OPEN_ECC, ACKED_ECC):
+        node.set(gpu, ecc("uncorrected", "dram", 1))
+    return Upgrade(node, HERE / "b7aeaa6")
 
 
 ENTRY_KEYS = ("kind", "at_seconds", "gpu", "serial", "uuid", "name", "action", "note", "user")
@@ -205,3 +218,52 @@ def test_8797266_after_a_reboot_keeps_its_gpus_and_history(first_release):
         [1790000000.5, "xid_serious", "OLD", "reboot"],
     ]
     assert [past["ended_by"] for past in daemon.health()["history"]["OLD"]] == ["ack", "reboot"]
+
+
+@pytest.fixture(params=sorted(HERE.glob("*.*.*/state")), ids=lambda state: state.parent.name)
+def numbered_release(request, make_node):
+    """A node on which 0.2.0 or a later release stopped, with the record of its Slurm hook."""
+    node = make_node(NvidiaNode, count=write_saved_files.GPUS)
+    node.settings |= write_saved_files.SETTINGS
+    upgrade = Upgrade(node, request.param.parent)
+    upgrade.hook = write_saved_files.hook_of(node)
+    shutil.copytree(request.param.parent / "hook", upgrade.hook.state_dir)
+    return upgrade
+
+
+def as_saved(value, saved):
+    """Returns a JSON value without the fields that `saved` lacks, and with numbers that match to a tenth."""
+    if isinstance(value, dict) and isinstance(saved, dict):
+        return {key: as_saved(item, saved[key]) for key, item in value.items() if key in saved}
+    if isinstance(value, list) and isinstance(saved, list) and len(value) == len(saved):
+        return list(map(as_saved, value, saved))
+    return pytest.approx(value, abs=0.1, rel=0) if isinstance(value, float) else value
+
+
+def test_a_numbered_release_in_the_same_boot_gives_the_same_answers(numbered_release):
+    node, saved = numbered_release.node, numbered_release.answers
+    daemon = node.serve()
+    assert daemon.health()["verdict"]["state"] == "paused"
+
+    numbered_release.command("resume")
+    answers = write_saved_files.answers_of(node, daemon)
+    assert as_saved(answers, saved["answers"]) == saved["answers"]
+    totals = write_saved_files.running_totals(daemon)
+    assert [name for name, value in saved["running_totals"].items() if totals[name] < value] == []
+
+
+def test_a_numbered_release_after_a_reboot_keeps_its_records_and_its_drain(numbered_release):
+    node, hook, saved = numbered_release.node, numbered_release.hook, numbered_release.answers["answers"]
+    numbered_release.reboot()
+    answers = write_saved_files.answers_of(node, node.serve())
+    assert answers["findings"] == []
+    assert answers["allocations"] == []
+    assert pick(answers["history"], *ENTRY_KEYS) == pick(saved["history"], *ENTRY_KEYS)
+    assert as_saved(answers["captures"], saved["captures"]) == saved["captures"]
+    keys = ("slurm_job", "user", "account", "gpus", "started_seconds", "findings")
+    assert pick(answers["jobs"], *keys) == pick(saved["jobs"], *keys)
+
+    # Slurm has dropped the drain in the reboot, so only the hook's record says that the node is untested.
+    hook.call()
+    assert hook.state == "IDLE+DRAIN"
+    assert "Xid 95" in hook.reason

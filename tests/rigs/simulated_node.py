@@ -356,6 +356,11 @@ class SimulatedNode:
         return self.data_path
 
     def fail(self, gpu, reason, detail="", call="", origin="target", late=False):
+        """Stops a GPU's readings, for a reason of `gpunode_gpu_failure_info`.
+
+        A `timeout` names the `call` that hangs, or is `late` if the answers do come. `origin` is `target` (the GPU),
+        `library` (which will not start), `exporter` or `slowness`.
+        """
         gpu.failure, gpu.failing_since = Failure(reason, detail, call, origin=origin), self.now.boot_seconds
         gpu.answers_late = late
 
@@ -381,6 +386,7 @@ class SimulatedNode:
         self.set(gpu, {"identity.serial": f"SERIAL{number}", "identity.uuid": f"GPU-{number:08}"})
 
     def reset(self, gpu):
+        """Resets a GPU by hand. Its energy and, on NVIDIA, its ECC counts go to 0. No other value changes."""
         self._pass(1)
         gpu.start_again()
         if gpu.vendor == "amd":
@@ -402,6 +408,7 @@ class SimulatedNode:
         self.tracker.record_reset([gpu.address for gpu in gpus], self._paused_at, self.now)
 
     def cuda(self, status):
+        """Sets what cuInit gives from now on: `ok`, an error's name, or `untried` while there is no answer."""
         self._cuda = (
             None
             if status == "untried"

@@ -1,10 +1,11 @@
-# A strategic merge patch for the DaemonSet in the detector's own deployment/. See docs/guides/kubernetes.md.
+# Adds the exporter's plugin to the DaemonSet in the deployment/ folder of node-problem-detector's repository.
+# It is a strategic merge patch. See docs/guides/kubernetes.md.
 spec:
   template:
     spec:
       containers:
         - name: node-problem-detector
-          # That DaemonSet has its other flags in `command`. If yours has `args`, repeat them here.
+          # This replaces `args`. The upstream DaemonSet has its flags in `command`, but if yours uses `args`, repeat them here.
           args: [--config.custom-plugin-monitor=/gpunode/gpunode-pod.json]
           env:
             - name: GPUNODE_HOST

@@ -1,5 +1,6 @@
-# NodeHealthCheck has Self Node Remediation reboot a node whose own hardware needs a reset or a reboot.
-# It does not act on GPUUnhealthy, which a fault of the whole fabric sets too, and which a reboot may not clear.
+# With this rule, Self Node Remediation reboots a node whose own hardware needs a reset or a reboot.
+# The rule ignores GPUUnhealthy, because a network outage sets that condition too, and a reboot would not fix it.
+# Apply this file with `kubectl apply -f`.
 apiVersion: remediation.medik8s.io/v1alpha1
 kind: NodeHealthCheck
 metadata:

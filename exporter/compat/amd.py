@@ -20,9 +20,9 @@ def families(prefix: str) -> tuple[Family, ...]:
     declared = (
         Family("gpu_nodes_total", "The number of AMD GPUs, counting each partition.", ("hostname",), _device_count),
         Family("gpu_health", "1 if the GPU is healthy, and 0 if it or its node must be drained.", LABELS, _health),
-        _vram_family("gpu_total_vram", "VRAM in all, in MiB.", lambda total, _: total),
-        _vram_family("gpu_used_vram", "VRAM in use, in MiB.", lambda _, used: used),
-        _vram_family("gpu_free_vram", "VRAM that is free, in MiB.", free_bytes),
+        _vram_family("gpu_total_vram", "Total VRAM, in MiB.", lambda total, _: total),
+        _vram_family("gpu_used_vram", "Used VRAM, in MiB.", lambda _, used: used),
+        _vram_family("gpu_free_vram", "Free VRAM, in MiB.", free_bytes),
         *map(_die_family, DIE_FIELDS),
         *map(_list_family, LIST_FIELDS),
         *map(_card_family, CARD_FIELDS),
@@ -31,7 +31,7 @@ def families(prefix: str) -> tuple[Family, ...]:
 
 
 def _device_count(report: Report) -> Iterator[Row]:
-    """Counts the devices that are there. Those of a card that has left the bus or its driver are not."""
+    """Yields the number of devices, leaving out those of a card that has left the bus or is not bound to amdgpu."""
     devices = report.derive(devices_in)
     if devices:
         driven = driven_addresses(report.snapshot)
@@ -40,7 +40,10 @@ def _device_count(report: Report) -> Iterator[Row]:
 
 
 def _health(report: Report) -> Iterator[Row]:
-    """A fault of the whole node makes every device unhealthy, as in AMD's exporter, so that alerts on 0 see it."""
+    """Yields whether each device is healthy, or nothing for one whose state is unknown.
+
+    A fault of the node itself makes every device unhealthy, as in AMD's exporter, so that existing alerts fire for it.
+    """
     node_is_faulty = any(finding.drains and not finding.gpu for finding in unordered_findings(report.snapshot))
     actions = {gpu.address: action_for(gpu, report.snapshot) for gpu in report.snapshot.gpus if gpu.vendor == "amd"}
     for device in report.derive(devices_in):
@@ -100,7 +103,7 @@ def _die_family(field: DieField) -> Family:
 
 
 def _vram_bytes(device: Device) -> tuple[int | None, int | None]:
-    """Returns a device's total and used VRAM."""
+    """Returns a device's total and used VRAM. A partition's used VRAM is the sum over its processes."""
     gpu, partition = device.gpu.reading, device.partition
     if gpu and partition:
         return partition.memory_total_bytes, gpu.partition_memory_used_bytes.get(partition.id)

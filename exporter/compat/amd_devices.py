@@ -1,4 +1,4 @@
-"""Lists AMD's GPUs as device-metrics-exporter does, with its labels. To it, each partition is a GPU."""
+"""Lists AMD's GPUs as device-metrics-exporter does, with its labels. It treats each partition as a GPU."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ DEPLOYMENT_MODES = {"": "baremetal", "virtual_function": "vm_vf", "passthrough":
 
 
 class Device(NamedTuple):
-    """A Device is a card that is not partitioned, or one partition of a card, with its values for LABELS."""
+    """An unpartitioned card, or one partition of a card, with its values for LABELS."""
 
     gpu: GpuStatus
     partition: Partition | None
@@ -26,7 +26,7 @@ class Device(NamedTuple):
 
     @property
     def is_first(self) -> bool:
-        """Whether this device carries the values that belong to the whole card, such as its power."""
+        """Returns True if this device carries the values that belong to the whole card, such as its power."""
         return self.partition is None or self.partition.id == 0
 
 
@@ -106,7 +106,7 @@ def _job_labels(report: Report, gpu: GpuStatus, partition: Partition | None) -> 
 
 
 def _job_details(report: Report) -> dict[str, tuple[str, str]]:
-    """Returns the user and the Slurm partition of each job. What its Prolog said is preferred to its processes."""
+    """Returns the user and the Slurm partition of each job. The Prolog's values win over those of a process."""
     details: dict[str, tuple[str, str]] = {}
     owners = {holding.owner for holding in report.derive(ownership_in).memory_bytes if holding.owner.slurm_job}
     for owner in sorted(owners, key=lambda owner: (owner.source == "process", owner)):

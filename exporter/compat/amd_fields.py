@@ -1,4 +1,4 @@
-"""The metrics of AMD's device-metrics-exporter that can be given from a reading. All of them are gauges."""
+"""The metrics of AMD's device-metrics-exporter that a GPU's reading can supply. All of them are gauges."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ PRESENT_POWER_ARCHITECTURES = re.compile("gfx9[4-9].|gfx125.")
 GIGATRANSFERS_BY_GENERATION: dict[int | None, float] = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
 # AMD numbers all of a card's clocks in one list, which starts with eight places for the dies.
 MEMORY_CLOCK_INDEX = "8"
-# In each of these, AMD's word is the key and the reading's is the value.
+# Each of these maps the word in AMD's metric name to the key in this exporter's reading.
 ECC_SEVERITIES = {"correct": "corrected", "uncorrect": "uncorrected", "deferred": "deferred"}
 PCIE_ERRORS = {
     "replay": "replay",
@@ -44,7 +44,7 @@ ECC_BLOCKS = (
 
 
 class ListField(NamedTuple):
-    """A metric with several series for a card. `read` gives each one's values for `labels`, and its value."""
+    """A metric with several series for a card. `read` yields the label values and the value of each series."""
 
     name: str
     help: str
@@ -73,7 +73,7 @@ def _temperature(name: str, sensor: str) -> Field:
 
 
 def _activity(name: str, engine: str) -> Field:
-    help = f"The whole card's {engine} utilisation, in percent."
+    help = f"The entire card's {engine} utilisation, in percent."
     return Field(f"gpu_{name}_activity", help, lambda gpu: gpu.utilization_ratio.get(engine), PERCENT)
 
 
@@ -91,7 +91,7 @@ def _free_gtt(gpu: Gpu) -> int | None:
 
 def _pcie_errors(name: str, error: str) -> Field:
     return Field(
-        f"pcie_{name}_count", f"PCIe errors of the kind {error}.", lambda gpu: gpu.pcie_errors_total.get(error)
+        f"pcie_{name}_count", f"PCIe errors of the kind `{error}`.", lambda gpu: gpu.pcie_errors_total.get(error)
     )
 
 
@@ -99,12 +99,12 @@ def _residency(name: str, reason: str) -> tuple[Field, Field]:
     return (
         Field(
             f"gpu_violation_{name}_residency_accumulated",
-            f"The firmware's ticks spent throttled for {reason}.",
+            f"Firmware ticks spent throttled (reason: {reason}).",
             lambda gpu: gpu.throttle_ticks_total.get(reason),
         ),
         Field(
             f"gpu_violation_{name}_residency_percentage",
-            f"Time throttled for {reason} since the previous reading, in percent.",
+            f"Time throttled since the previous reading, in percent (reason: {reason}).",
             lambda gpu: gpu.throttle_ratio.get(reason),
             PERCENT,
         ),
@@ -133,13 +133,14 @@ def _clocks(gpu: Gpu) -> Iterator[tuple[Labels, float | None]]:
 
 def _xgmi_traffic(name: str, direction: str) -> ListField:
     def read(gpu: Gpu) -> Iterator[tuple[Labels, float | None]]:
+        # Some chips count the traffic of all their links together. That total is reported as link 0.
         if direction in gpu.xgmi_bytes_total:
             yield ("0",), gpu.xgmi_bytes_total[direction]
             return
         for link in gpu.links:
             yield (str(link.port),), link.receive_bytes_total if direction == "receive" else link.transmit_bytes_total
 
-    help = f"An XGMI link's total {direction} traffic, in KiB."
+    help = f"An XGMI link's total {direction} traffic, in KiB. If a chip counts all links together, that is link 0."
     return ListField(f"gpu_xgmi_link_{name}", help, ("link_index",), read, KIBIBYTES)
 
 
@@ -164,9 +165,9 @@ def _card_fields() -> Iterator[Field]:
     yield _temperature("memory", "memory")
     yield _activity("gfx", "compute")
     yield _activity("umc", "memory")
-    yield Field("gpu_total_gtt", "GTT in all, in MiB.", _total_gtt, MEBIBYTES)
-    yield Field("gpu_used_gtt", "GTT in use, in MiB.", _used_gtt, MEBIBYTES)
-    yield Field("gpu_free_gtt", "GTT that is free, in MiB.", _free_gtt, MEBIBYTES)
+    yield Field("gpu_total_gtt", "Total GTT (system memory that the GPU can use), in MiB.", _total_gtt, MEBIBYTES)
+    yield Field("gpu_used_gtt", "Used GTT, in MiB.", _used_gtt, MEBIBYTES)
+    yield Field("gpu_free_gtt", "Free GTT, in MiB.", _free_gtt, MEBIBYTES)
     yield Field(
         "pcie_speed",
         "The PCIe link's speed, in GT/s.",
@@ -181,7 +182,7 @@ def _card_fields() -> Iterator[Field]:
         yield _pcie_errors(name, error)
     yield Field(
         "gpu_violation_current_accumulated_counter",
-        "The firmware's ticks in all.",
+        "Total firmware ticks, the unit of time of the `_accumulated` metrics.",
         lambda gpu: gpu.firmware_ticks_total,
     )
     for name, reason in RESIDENCIES.items():
@@ -196,7 +197,7 @@ def _die_residency(name: str, reason: str) -> tuple[DieField, DieField]:
     return (
         DieField(
             f"gpu_violation_{name}_accumulated",
-            f"The firmware's ticks for which a die ran below its clock limit (reason: {reason}).",
+            f"Firmware ticks for which a die ran below its clock limit (reason: {reason}).",
             lambda die: die.throttle_ticks_total.get(reason),
         ),
         DieField(

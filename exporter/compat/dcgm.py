@@ -24,7 +24,7 @@ COMMON_LABELS = (
 
 
 class Card(NamedTuple):
-    """A Card is a GPU with its labels, and each of its MIG instances with theirs."""
+    """A GPU with its label values, and each of its MIG instances with their label values."""
 
     gpu: GpuStatus
     labels: Labels

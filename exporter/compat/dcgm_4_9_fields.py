@@ -16,7 +16,7 @@ FABRIC_HEALTH_SUMMARY: dict[str | None, int] = {"healthy": 1, "unhealthy": 2, "l
 
 
 class Entry(NamedTuple):
-    """An Entry is a field of 4.9, with the name that `compat.dcgm` gives the same value, if it has one."""
+    """A field of dcgm-exporter 4.9, with the name that `compat.dcgm` gives the same value, if it has one."""
 
     field: Field
     older_name: str = ""
@@ -40,7 +40,7 @@ def _throttle_time(name: str, older_name: str, reason: str) -> Entry:
     return _renamed(
         f"DEV_GPU_{name}_THROTTLE_SECONDS_TOTAL",
         f"DEV_{older_name}_VIOLATION",
-        f"Time with the clocks held down for {reason}, in seconds.",
+        f"Time throttled, in seconds (reason: {reason}).",
     )
 
 
@@ -117,11 +117,11 @@ HEAT_AND_POWER = (
     _renamed("DEV_GPU_ENERGY_JOULES_TOTAL", "DEV_TOTAL_ENERGY_CONSUMPTION", "Energy, in joules."),
 )
 LOAD = (
-    _renamed("DEV_GPU_UTIL_RATIO", "DEV_GPU_UTIL", "Utilisation of compute, as a ratio."),
-    _renamed("DEV_MEMORY_UTIL_RATIO", "DEV_MEM_COPY_UTIL", "Utilisation of memory, as a ratio."),
-    _renamed("DEV_ENC_UTIL_RATIO", "DEV_ENC_UTIL", "Utilisation of the encoder, as a ratio."),
-    _renamed("DEV_DEC_UTIL_RATIO", "DEV_DEC_UTIL", "Utilisation of the decoder, as a ratio."),
-    _renamed("DEV_FB_CAPACITY_BYTES", "DEV_FB_TOTAL", "Memory in all, in bytes."),
+    _renamed("DEV_GPU_UTIL_RATIO", "DEV_GPU_UTIL", "Compute utilisation, as a ratio."),
+    _renamed("DEV_MEMORY_UTIL_RATIO", "DEV_MEM_COPY_UTIL", "Memory utilisation, as a ratio."),
+    _renamed("DEV_ENC_UTIL_RATIO", "DEV_ENC_UTIL", "Encoder utilisation, as a ratio."),
+    _renamed("DEV_DEC_UTIL_RATIO", "DEV_DEC_UTIL", "Decoder utilisation, as a ratio."),
+    _renamed("DEV_FB_CAPACITY_BYTES", "DEV_FB_TOTAL", "Total memory, in bytes."),
     _renamed("DEV_FB_FREE_BYTES", "DEV_FB_FREE", "Memory free, in bytes."),
     _renamed("DEV_FB_USED_BYTES", "DEV_FB_USED", "Memory used, in bytes."),
     _renamed("DEV_FB_RESERVED_BYTES", "DEV_FB_RESERVED", "Memory reserved, in bytes."),

@@ -36,7 +36,7 @@ def _power_setting(suffix: str, setting: str) -> Field:
 def _violation(name: str, reason: str) -> Field:
     return _counter(
         f"DEV_{name}_VIOLATION",
-        f"Time with the clocks held down for {reason}, in ns.",
+        f"Time throttled, in ns (reason: {reason}).",
         lambda gpu: gpu.policy_seconds_total.get(reason, gpu.throttle_seconds_total.get(reason)),
         NANOSECONDS,
     )
@@ -45,7 +45,7 @@ def _violation(name: str, reason: str) -> Field:
 def _busy(name: str, engine: str) -> Field:
     return Field(
         f"DEV_{name}_UTIL",
-        f"Utilisation of {engine}, in percent.",
+        f"{engine.capitalize()} utilisation, in percent.",
         lambda gpu: gpu.utilization_ratio.get(engine),
         PERCENT,
     )
@@ -54,7 +54,7 @@ def _busy(name: str, engine: str) -> Field:
 def _active(name: str, unit: str) -> Field:
     return Field(
         f"PROF_{name}",
-        f"Activity of {unit}, as a ratio.",
+        f"Activity since the previous reading, as a ratio ({unit}).",
         lambda gpu: gpu.activity_ratio.get(unit),
         of_partition=lambda gpu, instance: gpu.partition_activity_ratio.get(instance.id, {}).get(unit),
     )
@@ -129,7 +129,7 @@ CLOCKS = (
     _top_clock("SM", "sm"),
     _top_clock("MEM", "memory"),
     Field("DEV_PSTATE", "The performance state, from 0 (fastest) to 15.", lambda gpu: gpu.performance_state),
-    Field("DEV_CLOCKS_EVENT_REASONS", "NVML's bit mask of what holds the clocks down.", lambda gpu: gpu.throttle_mask),
+    Field("DEV_CLOCKS_EVENT_REASONS", "NVML's bit mask of the reasons for throttling.", lambda gpu: gpu.throttle_mask),
     Field("DEV_CLOCK_THROTTLE_REASONS", "The older name of `CLOCKS_EVENT_REASONS`.", lambda gpu: gpu.throttle_mask),
     _violation("POWER", "power_cap"),
     _violation("THERMAL", "thermal"),
@@ -148,7 +148,9 @@ HEAT_AND_POWER = (
     _temperature_limit("GPU_MAX_OP", "max_operating"),
     _temperature_limit("SLOWDOWN", "slowdown"),
     _temperature_limit("SHUTDOWN", "shutdown"),
-    Field("DEV_GPU_TEMP_LIMIT", "Degrees left (NVIDIA's T.Limit).", lambda gpu: gpu.temperature_margin_celsius),
+    Field(
+        "DEV_GPU_TEMP_LIMIT", "Degrees below the thermal limit (T.Limit).", lambda gpu: gpu.temperature_margin_celsius
+    ),
     Field("DEV_FAN_SPEED", "Fan speed, in percent.", lambda gpu: gpu.fan_speed_ratio, PERCENT),
     Field("DEV_POWER_USAGE", "Power, in watts.", lambda gpu: gpu.power_watts),
     _counter("DEV_TOTAL_ENERGY_CONSUMPTION", "Energy, in mJ.", lambda gpu: gpu.energy_joules_total, MILLIJOULES),

@@ -6,7 +6,7 @@ from exporter.core.gpu import Gpu
 
 
 def ecc_sum(gpu: Gpu, part: str, counts: Mapping[tuple[str, str], int], severity: str) -> int | None:
-    """Returns the errors of one severity in all blocks, or None if the reading's `part` is incomplete."""
+    """Returns the sum of `counts` for one severity, or None if `part`, which they come from, was not fully read."""
     # A sum that lacks one block's count would fall, and Prometheus would take that for a reset.
     if part in gpu.gaps or "counters" in gpu.gaps:
         return None

@@ -1,4 +1,4 @@
-"""Wires other exporters' names into the exporter. A table is imported only when its `compat` key is on."""
+"""Registers the collectors for other exporters' names. Each imports its tables only if its `compat` key is on."""
 
 from collections.abc import Sequence
 

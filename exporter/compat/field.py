@@ -10,7 +10,7 @@ ReadPartition = Callable[[Gpu, Partition], float | None]
 
 
 class Field(NamedTuple):
-    """A Field is a metric of another exporter, with how to read it from a GPU and scale it to that exporter's unit."""
+    """A metric of another exporter, with how to read it from a GPU and scale it to that exporter's unit."""
 
     name: str
     help: str
@@ -18,5 +18,5 @@ class Field(NamedTuple):
     scale: float = 1  # one of the factors in `units`
     type: str = "gauge"
     of_partition: ReadPartition | None = None
-    # The partitions' values add up to the card's, which is then left out so that sums stay right.
+    # True if the partitions' values add up to the card's. The card's series is then left out, to keep sums correct.
     is_divided: bool = False

@@ -15,10 +15,10 @@ NOBODY = Owner("process")
 def sole_owner_labels(
     report: Report, gpu: GpuStatus, partition: Partition | None, labels_of: Callable[[Owner], Labels]
 ) -> Labels:
-    """Returns `labels_of` the only owner of a partition, or of the whole card. They are empty if it has none, or many.
+    """Returns the labels of the only owner of a partition or a card, or empty labels if it has no owner or several.
 
-    An owner whose first label is empty does not count. A partitioned card has an owner only if that owner has every
-    partition to itself.
+    `labels_of` gives an owner's labels, and an owner whose first label is empty does not count. A partitioned card has
+    an owner only if that owner has every partition to itself.
     """
     partitions = (partition,) if partition else gpu.partitions
     pieces = {str(piece.id) for piece in partitions} if partitions else {""}

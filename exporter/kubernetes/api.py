@@ -1,4 +1,4 @@
-"""Makes requests to the Kubernetes API server with the pod's service account, and puts each failure into words."""
+"""Makes requests to the Kubernetes API server with the pod's service account, and explains each failure."""
 
 import asyncio
 import re
@@ -50,7 +50,10 @@ class _Refusal(Struct):
 
 
 class ApiServer:
-    """Each request reads the token and the CA afresh, since both are rotated, and has a connection of its own."""
+    """A client of the API server, whose address and node name come from the pod's environment. It uses no proxy.
+
+    Each request opens its own connection and reads the token and the CA again, because Kubernetes rotates both.
+    """
 
     def __init__(self, environment: Mapping[str, str], account_folder: Path) -> None:
         self.node_name = environment.get("NODE_NAME", "")

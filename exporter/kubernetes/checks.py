@@ -1,4 +1,4 @@
-"""Whether the conditions and the events reach the API server."""
+"""The check that the node's conditions and events reach the API server."""
 
 from collections.abc import Iterator
 

@@ -16,26 +16,26 @@ from exporter.kubernetes.conditions import Condition, VerdictLine, wanted_condit
 from exporter.kubernetes.retry import Retry
 
 RENEWAL_SECONDS = (300, 360)
-# After one of these answers the node is as it was. After any other failure, the write may have gone through.
+# After one of these answers, the node is unchanged. After any other failure, the write may have gone through.
 REFUSALS = (
     HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY, HTTPStatus.TOO_MANY_REQUESTS
 )  # fmt: skip
 
 
 class Metadata(Struct):
-    """The part of an object's metadata that is used."""
+    """The part of a Kubernetes object's metadata that the exporter reads."""
 
     uid: str
 
 
 class NodeStatus(Struct):
-    """The part of a node's status that is used."""
+    """The part of a node's status that the exporter reads."""
 
     conditions: list[Condition] = []
 
 
 class Node(Struct):
-    """The part of a Node object that is used."""
+    """The part of a Node object that the exporter reads."""
 
     metadata: Metadata
     status: NodeStatus = field(default_factory=NodeStatus)
@@ -46,7 +46,10 @@ class Node(Struct):
 
 
 class ConditionSender:
-    """Reads the node once, and then learns its state from the answer to each write."""
+    """Keeps the node's conditions up to date. It reads the node once, and then relies on the answer to each write.
+
+    It does not watch the node. If someone edits or deletes one of the conditions, the next write restores it.
+    """
 
     def __init__(self, api: ApiServer, clock: Callable[[], Moment], line: VerdictLine) -> None:
         self.retry = Retry()
@@ -67,13 +70,13 @@ class ConditionSender:
 
     @property
     def node_uid(self) -> str | None:
-        """Returns the node's uid, or None while it is in doubt. A node that is deleted and made again has a new one."""
+        """Returns the node's uid, or None if it may be out of date. A node that is recreated gets a new uid."""
         if self._node is None or self._must_read or self._is_writing:
             return None
         return self._node.metadata.uid
 
     async def send_if_due(self, latest_report: Callable[[], Report]) -> None:
-        """Makes the requests that are due, if any. A failure is recorded in `retry`, and is never raised."""
+        """Writes the conditions if they have changed or need renewing. A failure is recorded in `retry`, not raised."""
         if self._clock().boot_seconds < self.retry.due_at:
             return
         try:
@@ -105,9 +108,13 @@ class ConditionSender:
 
 
 def _summary(conditions: list[Condition], report: Report) -> object:
-    """Returns what must be published as soon as it changes. A count or a time in a message waits for the renewal."""
+    """Returns the values whose change causes an immediate write: each status and reason, and the open findings.
+
+    A change in a message alone, such as a rising count, waits for the next renewal.
+    """
     health = report.snapshot.find(Health)
-    # Watched findings count too, because the next run takes the heartbeat to show which incidents have had events.
+    # Findings that are only watched cause a write too. After a restart, the daemon assumes that each incident older
+    # than the last write has already had its events.
     open_findings = health.state.open_findings if health else []
     findings = {(finding.name, finding.gpu, finding.action) for finding in open_findings}
     return [(condition.type, condition.status, condition.reason) for condition in conditions], findings

@@ -80,6 +80,7 @@ def timestamp(wall_seconds: float) -> datetime:
 def _condition(
     kind: str, report: Report, health: Health, verdict: Verdict, present: Condition | None, line: VerdictLine
 ) -> Condition:
+    """Returns the condition of type `kind`, without its times. `present` is that condition as the node has it now."""
     is_known = verdict.state == "current"
     was_true = present if present and present.status == "True" else None
     # A pause hides the findings from the verdict, so they are taken from the state.
@@ -93,7 +94,7 @@ def _condition(
         else:
             message = line(Verdict("current", finding.action, f"{finding.name}: {describe(finding)}"))
         return Condition(kind, "True", reason_for(finding.name), message)
-    if was_true and _may_still_hold(was_true, report, health, is_known):
+    if was_true and _may_still_be_true(was_true, report, health, is_known):
         return was_true
     if is_known:
         return Condition(kind, "False", NO_FINDING, FALSE_MESSAGES[kind])
@@ -135,8 +136,12 @@ def _may_be_shared(finding: Finding | Entry, state: State) -> bool:
     return finding.name.startswith(SHARED_PREFIXES) or finding.tracking.next_step == RELOAD
 
 
-def _may_still_hold(condition: Condition, report: Report, health: Health, is_verdict_known: bool) -> bool:
-    """Returns True if a True condition has no open finding only because the daemon may have lost its state."""
+def _may_still_be_true(condition: Condition, report: Report, health: Health, is_verdict_known: bool) -> bool:
+    """Returns True if a condition that is True on the node must stay so, although no open finding sets it.
+
+    That is the case when the history does not show that its finding ended, so the daemon may have lost its state, and
+    the daemon has not yet been able to look for the fault again.
+    """
     since = condition.last_transition_time.timestamp() if condition.last_transition_time else 0
     for entry in all_entries(health.state):
         if entry.kind != "finding" or reason_for(entry.name) != condition.reason:
@@ -152,7 +157,7 @@ def _may_still_hold(condition: Condition, report: Report, health: Health, is_ver
 
 
 def _ready_condition(name: str, *faults: Condition) -> Condition:
-    """Returns the condition of the opposite polarity, which is True while all of `faults` are False."""
+    """Returns a condition that is False if any of `faults` is True, True if all are False, and otherwise Unknown."""
     for fault_status, status in (("True", "False"), ("Unknown", "Unknown")):
         for fault in faults:
             if fault.status == fault_status:
@@ -161,6 +166,7 @@ def _ready_condition(name: str, *faults: Condition) -> Condition:
 
 
 def _with_times(condition: Condition, present: Condition | None, now: Moment) -> Condition:
+    """Returns the condition with a new heartbeat. Its transition time changes only if its status has changed."""
     heartbeat = transition = timestamp(now.wall_seconds)
     if present and present.status == condition.status and present.last_transition_time:
         transition = present.last_transition_time

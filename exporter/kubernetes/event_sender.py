@@ -1,4 +1,4 @@
-"""Creates the events, and keeps those that the API server cannot take yet."""
+"""Creates Kubernetes events, and queues those that the API server cannot accept yet."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -21,20 +21,20 @@ NODE_EVENT_NAMESPACE = "default"
 
 
 class PodSpec(Struct, rename="camel"):
-    """The part of a pod's spec that is used."""
+    """The part of a pod's spec that the exporter reads."""
 
     node_name: str = ""
 
 
 class PodObject(Struct):
-    """The part of a Pod object that is used."""
+    """The part of a Pod object that the exporter reads."""
 
     metadata: Metadata
     spec: PodSpec
 
 
 class EventSender:
-    """Sends the waiting events in order. One that fails goes to the back, so that it holds up no other for long."""
+    """Sends the waiting events in order. One that fails goes to the back of the queue, so it blocks no others."""
 
     def __init__(self, api: ApiServer, clock: Callable[[], Moment]) -> None:
         self.retry = Retry()
@@ -43,7 +43,7 @@ class EventSender:
         self._clock = clock
 
     async def send_if_due(self, node_uid: str, conditions_at_start: Mapping[str, Condition]) -> None:
-        """Makes the requests that are due, if any. A failure is recorded in `retry`, and is never raised."""
+        """Sends the waiting events, unless it is too soon to retry. A failure is recorded in `retry`, not raised."""
         if self._clock().boot_seconds < self.retry.due_at:
             return
         while self.waiting:
@@ -66,7 +66,7 @@ class EventSender:
         if event.pod:
             pod = await self._api.request("GET", f"{folder}/pods/{quote(event.pod.name, safe='')}", PodObject)
             if pod.spec.node_name != self._api.node_name:
-                return  # A StatefulSet has made another pod of that name.
+                return  # A pod on another node has taken the name, as happens in a StatefulSet.
             uid = pod.metadata.uid
         await self._api.request("POST", f"{folder}/events", dict, event_body(event, self._api.node_name, uid))
 

@@ -1,4 +1,4 @@
-"""Decides which events the incidents call for, on the node and on pods, and what they say. It does no I/O."""
+"""Decides which Kubernetes events to create for incidents, and what they say. It does no I/O."""
 
 import hashlib
 from collections.abc import Mapping
@@ -33,8 +33,8 @@ class Opening(NamedTuple):
 
     incident: Incident
     cause: Finding
-    gpus: frozenset[str]  # whose pods have not been told yet
-    began_at_boot_seconds: float  # on those GPUs
+    gpus: frozenset[str]  # the GPUs whose pods have had no event yet
+    began_at_boot_seconds: float  # when the fault began on those GPUs
     is_new: bool  # False if it has only spread
     may_be_a_repeat: bool  # it was found as the daemon started, so an earlier run may have announced it
 
@@ -49,7 +49,7 @@ class Event(NamedTuple):
 
 
 class IncidentWatch:
-    """Follows the Reports, to tell when an incident opens or spreads."""
+    """Compares each Report with the previous ones, to detect when an incident opens or spreads to more GPUs."""
 
     def __init__(self) -> None:
         self._announced: dict[FindingId, Announcement] = {}  # for each open finding that an event has covered
@@ -74,7 +74,10 @@ class IncidentWatch:
         return openings
 
     def _opening(self, incident: Incident, members: list[Finding], report: Report) -> Opening | None:
-        """Records an incident as announced, and returns what is new in it. It opens again when it begins to drain."""
+        """Records an incident as announced, and returns the part of it that needs events, or None.
+
+        An incident that was only watched counts as new again when it begins to drain the node.
+        """
         drains = takes_out_of_service(incident.action)
         cause, is_new = members[0], True
         told_gpus, untold = set(), []
@@ -121,7 +124,8 @@ def was_announced(opening: Opening, at_start: Mapping[str, Condition]) -> bool:
         return False
     if timestamp(opening.incident.since_seconds) <= unhealthy.last_heartbeat_time:
         return True
-    # After a loss of the state, a logged fault gets its time from the log. One that a reading shows begins anew.
+    # If the state was lost, a logged fault keeps its start time, which comes from the log. A fault that only a reading
+    # shows gets a new start time, so it is recognised by the condition's reason instead.
     return not opening.cause.tracking.events and unhealthy.reason == reason_for(opening.cause.name)
 
 

@@ -1,4 +1,4 @@
-"""Wires the check into the exporter. The daemon starts the publisher."""
+"""Registers the `kubernetes_api` check. The daemon starts the publisher separately."""
 
 from exporter.core.feature import Feature
 from exporter.kubernetes.checks import CHECKS

@@ -13,12 +13,15 @@ from exporter.kubernetes.events import IncidentWatch, Opening, events_for
 from exporter.kubernetes.readings import PublishingStatus
 from exporter.kubernetes.retry import Retry
 
-# A verdict goes stale with no new Report, so the conditions are worked out again this often. That makes no request.
+# A verdict becomes stale if no new Report comes, so the conditions are recomputed this often. Only a change is sent.
 LOOK_SECONDS = 4
 
 
 class Publisher:
-    """Publishes the Reports that it is given. `ask_kubelet` must lead to a Report with the pods that hold GPUs now."""
+    """Publishes each Report that is passed to `update`, as node conditions and events.
+
+    `ask_kubelet` must refresh the list of pods that have GPUs, and pass the resulting Report to `update`.
+    """
 
     def __init__(
         self, api: ApiServer, clock: Callable[[], Moment], line: VerdictLine, ask_kubelet: Callable[[], Awaitable[None]]
@@ -41,7 +44,7 @@ class Publisher:
         )
 
     def update(self, report: Report) -> None:
-        """Takes the latest Report, and returns at once."""
+        """Stores the latest Report and wakes the senders, without waiting for them."""
         self._report = report
         self._has_report.set()
         try:
@@ -67,7 +70,7 @@ class Publisher:
                 self._may_send_events.set()
 
     async def queue_events(self) -> None:
-        """Asks the kubelet about the incidents that have opened, even while the API server is down."""
+        """Asks the kubelet which pods the new incidents affect, and queues their events. It needs no API server."""
         openings, self._openings = self._openings, []
         if openings and self._report:
             await self._ask_kubelet()

@@ -1,4 +1,4 @@
-"""How the requests to the API server have gone."""
+"""The outcome of the latest requests to the API server, which the `kubernetes_api` check reports."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""When a request that has failed is made again."""
+"""Decides when to repeat a failed request to the API server."""
 
 import math
 import random

@@ -1,13 +1,14 @@
-"""The HTTP server and its pages."""
+"""The HTTP server and its routes."""
 
 import importlib
 import os
 
 
 def _import_aiohttp_without_trusted_roots() -> None:
-    """Imports aiohttp, which from 3.10 would load the system's root certificates for a client that is not used.
+    """Imports aiohttp without letting it load the system's root certificates.
 
-    They would take 2 MiB, and a tenth of the time to start.
+    From version 3.10, aiohttp loads them for its default client, which the exporter does not use. That would cost 2 MiB
+    and a tenth of the start-up time.
     """
     chosen = os.environ.get("SSL_CERT_FILE")
     os.environ["SSL_CERT_FILE"] = os.devnull

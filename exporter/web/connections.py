@@ -1,7 +1,7 @@
 """Admits connections so that idle or hostile ones cannot use up memory, or keep a scraper out.
 
-A connection costs one descriptor until it sends something. Only so many are then served at once, since each takes
-buffers. The newest is admitted first, and the one that has been quiet longest makes room.
+A connection costs only a file descriptor until it sends something. It then needs buffers, so at most MAX_SERVED are
+served at once. The newest connection is admitted first, and the one that has been idle longest is closed to make room.
 """
 
 import asyncio
@@ -22,9 +22,10 @@ TLS_BUFFER_BYTES = 4096
 
 
 def shrink_tls_buffers() -> None:
-    """Shrinks asyncio's TLS buffers: 256 kB each from Python 3.11, which a broken handshake keeps until a GC.
+    """Shrinks the buffer that asyncio allocates for each TLS connection.
 
-    No public setting changes that. This private one applies to the whole process, so only the daemon may call this.
+    From Python 3.11 it is 256 kB, and after a failed handshake it stays until the garbage collector runs. The setting
+    is private and applies to the entire process, so only the daemon may call this.
     """
     sslproto.SSLProtocol.max_size = TLS_BUFFER_BYTES
 
@@ -50,7 +51,7 @@ class Connections:
 
     @contextmanager
     def answering(self, descriptor: int) -> Iterator[None]:
-        """A client that waits for the server is not idle."""
+        """Marks a client as waiting for its response, so that it is not closed as idle in the meantime."""
         self._answering.add(descriptor)
         try:
             yield
@@ -100,6 +101,7 @@ class Connections:
             handshake.add_done_callback(self._handshakes.discard)
 
     def _make_room(self) -> bool:
+        """Closes the connection that has been idle longest. Returns False if none has been idle for GRACE_SECONDS."""
         idle = (client for client in self._served if client.fileno() not in self._answering)
         quietest = min(idle, key=self._served.__getitem__, default=None)
         if quietest is None or time.monotonic() - self._served[quietest] < GRACE_SECONDS:

@@ -14,19 +14,20 @@ BCRYPT_BYTES = 72
 
 
 class TooManyGuesses(Exception):
-    """This error says that the queue of password checks is full. The client gets HTTP 429."""
+    """The queue of password checks is full. The client gets HTTP 429."""
 
 
 class Passwords:
-    """Checks Authorization headers against bcrypt hashes, and remembers the right ones."""
+    """Checks Authorization headers against bcrypt hashes, and caches the correct passwords."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
         self._waiting: Counter[str] = Counter()
-        # Only right ones are remembered, so no flood of guesses can push a scraper's out.
+        # Only correct passwords are cached, so a flood of guesses cannot push a scraper's password out.
         self._right: set[bytes] = set()
 
     async def are_right(self, header: str, users: Mapping[str, str], peer: str) -> bool:
+        """Returns True if an Authorization header has the name and password of one of `users`."""
         scheme, _, encoded = header.partition(" ")
         try:
             name, _, password = b64decode(encoded.strip(), validate=True).partition(b":")
@@ -48,7 +49,7 @@ class Passwords:
     async def _check(self, password: bytes, hashed: bytes, peer: str) -> bool:
         import bcrypt
 
-        # Every peer has room for one, so that others' guesses cannot keep a scraper from logging in.
+        # Each address may always queue one check, so that guesses from elsewhere cannot keep a scraper from logging in.
         if self._waiting[peer] >= (1 if self._waiting.total() >= MAX_WAITING else MAX_WAITING_PER_PEER):
             raise TooManyGuesses
         self._waiting[peer] += 1

@@ -61,6 +61,7 @@ def make_app(daemon: Daemon) -> web.Application:
 
 
 def _patience_seconds(header: str) -> float:
+    """Returns how long a request may wait for a fresh reading, given Prometheus's scrape timeout header."""
     try:
         timeout = float(header)
     except ValueError:

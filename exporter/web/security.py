@@ -1,4 +1,4 @@
-"""The web config in effect. It follows changes to its file and to the certificates."""
+"""Loads the TLS and password settings of `--web.config.file`, and reloads them when their files change."""
 
 import ctypes
 import os
@@ -38,6 +38,7 @@ class Security:
         self._stamp = self._take_stamp()
 
     def refresh(self) -> None:
+        """Reloads the settings if one of their files has changed. It looks at most once in CHECK_SECONDS."""
         if self._path is None or time.monotonic() - self._checked_at < CHECK_SECONDS:
             return
         self._checked_at, stamp_before, self._stamp = time.monotonic(), self._stamp, self._take_stamp()
@@ -45,7 +46,7 @@ class Security:
             return
         try:
             settings, context = _read(self._path)
-            # A file that is caught half-written must not open the door.
+            # The file may have been read while half-written, which must not turn a protection off.
             guards = zip(_guards(self.settings), _guards(settings), strict=True)
             if any(before and not after for before, after in guards):
                 raise ConfigError(f"{self._path}: turning off TLS, client certificates or passwords needs a restart")
@@ -56,17 +57,20 @@ class Security:
             structlog.get_logger().info("web config reloaded")
 
     def _take_stamp(self) -> list[object]:
+        """Returns a value that changes whenever the web config file or one of its certificate files does."""
         tls = self.settings.tls_server_config
         names = (tls.cert_file, tls.key_file, tls.client_ca_file) if tls else ()
         paths = [self._path, *(self._path.parent / name for name in names if name)] if self._path else []
-        return [
-            (it.st_ino, it.st_ctime_ns, it.st_size)
-            for path in paths
-            if os.access(path, os.F_OK) and (it := path.stat())
-        ]
+        stamp: list[object] = []
+        for path in paths:
+            if os.access(path, os.F_OK):
+                status = path.stat()
+                stamp.append((status.st_ino, status.st_ctime_ns, status.st_size))
+        return stamp
 
 
 def _guards(settings: WebConfig) -> tuple[object, ...]:
+    """Returns a value for each of TLS, client certificates and passwords, which is true if that protection is on."""
     tls = settings.tls_server_config
     return tls, tls and tls.client_auth_type == "RequireAndVerifyClientCert", settings.basic_auth_users
 
@@ -101,7 +105,8 @@ def _context(tls: Tls, folder: Path) -> ssl.SSLContext:
 
 @contextmanager
 def _in_memory(content: bytes) -> Iterator[str]:
-    # conda-forge's Python, which the .deb and the .rpm hold, is built without os.memfd_create.
+    """Yields the path of an in-memory file with this content, because `ssl` loads a key only from a path."""
+    # conda-forge's Python, which the .deb and the .rpm include, is built without os.memfd_create.
     descriptor = LIBC.memfd_create(b"pem", MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "a copy in memory")

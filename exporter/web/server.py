@@ -1,4 +1,4 @@
-"""Listens, and serves the routes."""
+"""Opens the listening sockets and runs the HTTP server, which checks each request's credentials."""
 
 import logging
 import socket
@@ -54,7 +54,8 @@ async def serving(app: web.Application, listeners: Iterable[socket.socket], secu
             return await handler(request)
 
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
-        response.headers.update({str(name): it for name, it in security.settings.http_server_config.headers.items()})
+        headers = security.settings.http_server_config.headers
+        response.headers.update({str(name): value for name, value in headers.items()})
 
     app.middlewares.append(guard)
     app.on_response_prepare.append(add_headers)
@@ -72,8 +73,9 @@ async def serving(app: web.Application, listeners: Iterable[socket.socket], secu
 
 
 async def _refusal(request: web.Request, settings: WebConfig, passwords: Passwords) -> web.Response | None:
+    """Returns the error response for a request that has a body or lacks valid credentials, or else None."""
     if request.body_exists:
-        return web.Response(status=413, text="No request has a body here.\n")
+        return web.Response(status=413, text="This server accepts no request body.\n")
     if (tls := settings.tls_server_config) and tls.client_allowed_sans:
         names = {name for _, name in (request.get_extra_info("peercert") or {}).get("subjectAltName", ())}
         if names.isdisjoint(tls.client_allowed_sans):

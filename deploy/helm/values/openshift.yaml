@@ -1,6 +1,7 @@
-# OpenShift, with NVIDIA's GPU Operator. Pod Security level: privileged. Grant that to the account:
+# OpenShift, with NVIDIA's GPU Operator. Pod Security level: privileged.
+# Unless you add restricted.yaml, grant that level to the service account:
 #   oc adm policy add-scc-to-user privileged -z gpunode-exporter
-# For AMD, use amd-gpu-operator.yaml instead, with the account, the grant and the SELinux type below.
+# For AMD, use amd-gpu-operator.yaml instead. Copy serviceAccount and podSecurityContext from here, and run that command.
 vendor: nvidia
 
 nodeSelector:

@@ -1,7 +1,7 @@
 {{/* The parts of the exporter's container. */}}
 
 {{- define "gpunode.image" -}}
-{{- /* A tag such as 20260301 is a number, which only toJson prints whole. */ -}}
+{{- /* A tag such as 20260301 is a number, and only toJson prints it without an exponent. */ -}}
 {{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
 image: {{ printf "%s:%s" .Values.image.repository (kindIs "string" $tag | ternary $tag (toJson $tag)) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -21,7 +21,10 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- toYaml $arguments -}}
 {{- end }}
 
-{{/* Takes `root` and `flags`. The probes and the scrapes use service.port, so a pod that listens elsewhere is never ready. */}}
+{{/*
+Fails unless the exporter listens on service.port. The probes and the scrapes use that port, so the pod would otherwise
+never be ready. Takes `root` and `flags`.
+*/}}
 {{- define "gpunode.checkListenPort" -}}
 {{- $port := include "gpunode.port" .root -}}
 {{- $addresses := contains "--web.listen-address" .flags | ternary .flags ((.root.Values.config).web).listen_address -}}
@@ -37,7 +40,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- include "gpunode.joined" (dict "key" "name" "own" (list $devices $libraries $node) "user" .Values.extraEnv) -}}
 {{- end }}
 
-{{/* The port on the node, or nothing. */}}
+{{/* Returns the port to open on the node, or nothing. */}}
 {{- define "gpunode.hostPort" -}}
 {{- $port := include "gpunode.port" . -}}
 {{- with .Values.hostPort -}}
@@ -47,7 +50,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 {{- end }}
 
-{{/* Takes `root`, `path` and the user's `probe`. A probe has one handler, so the user's replaces the chart's. */}}
+{{/* Returns a probe, from `root`, `path` and the user's `probe`. The user's handler replaces the chart's. */}}
 {{- define "gpunode.probe" -}}
 {{- $user := .probe | default dict -}}
 {{- $own := dict "timeoutSeconds" 5 -}}
@@ -60,7 +63,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- toYaml $own -}}
 {{- end }}
 
-{{/* The uid that the values ask for, or nothing where it is left to the image or the platform. */}}
+{{/* Returns the uid that the values ask for, or nothing if it is left to the image or the platform. */}}
 {{- define "gpunode.uid" -}}
 {{- $settings := dict -}}
 {{- if or .Values.kernelLog (include "gpunode.asksKubelet" .) }}{{ $_ := set $settings "runAsUser" 0 }}{{ end -}}
@@ -70,7 +73,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if hasKey $settings "runAsUser" }}{{ int64 $settings.runAsUser }}{{ end -}}
 {{- end }}
 
-{{/* The chart's own part follows the user's, so that the two never make a container that Kubernetes refuses. */}}
+{{/* Returns the container's security context. The chart's defaults adapt to the user's settings, so that they never conflict. */}}
 {{- define "gpunode.securityContext" -}}
 {{- $user := .Values.securityContext | default dict -}}
 {{- $pod := .Values.podSecurityContext | default dict -}}
@@ -122,7 +125,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 - {name: config, configMap: {name: {{ include "gpunode.name" . | quote }}}}
 - {name: scratch, emptyDir: {}}
 {{- if include "gpunode.asksKubelet" . }}
-# The folder and not the socket, which a restart of the kubelet replaces.
+# This mounts the folder, because the kubelet replaces the socket in it when it restarts.
 - {name: pod-resources, hostPath: {path: {{ .Values.kubeletPath | default .Values.owners.podResourcesPath | quote }}, type: Directory}}
 {{- end }}
 {{- if .Values.stateHostPath }}

@@ -1,6 +1,6 @@
 {{/*
 Names, labels and merging. A helper that returns data returns it as JSON.
-`helm upgrade --reuse-values` brings only the old release's defaults, so every template allows a newer value to be absent.
+`helm upgrade --reuse-values` keeps the old release's defaults, so every template must work if a newer value is absent.
 */}}
 
 {{- define "gpunode.name" -}}
@@ -18,7 +18,7 @@ Names, labels and merging. A helper that returns data returns it as JSON.
 {{- dict "app.kubernetes.io/name" $name "app.kubernetes.io/instance" .Release.Name | toJson -}}
 {{- end }}
 
-{{/* Takes `root`, and optionally `name`, `labels`, `annotations` and `clusterWide`. */}}
+{{/* Returns an object's metadata. Takes `root`, and optionally `name`, `labels`, `annotations` and `clusterWide`. */}}
 {{- define "gpunode.metadata" -}}
 {{- $labels := include "gpunode.selector" .root | fromJson -}}
 {{- $_ := set $labels "app.kubernetes.io/managed-by" .root.Release.Service -}}
@@ -33,7 +33,7 @@ annotations: {{- include "gpunode.strings" (list .) | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{/* The next three return "true", or nothing. */}}
+{{/* The next three helpers each return "true", or nothing. */}}
 {{- define "gpunode.asksKubelet" -}}
 {{- if or .Values.owners.kubelet (.Values.nodeConditions).enabled }}true{{ end -}}
 {{- end }}
@@ -47,7 +47,7 @@ annotations: {{- include "gpunode.strings" (list .) | nindent 2 }}
 {{- if or $account.create (and (.Values.nodeConditions).enabled (not $account.name)) }}true{{ end -}}
 {{- end }}
 
-{{/* The name of the pod's account, or nothing for the namespace's default. */}}
+{{/* Returns the name of the pod's service account, or nothing for the namespace's default account. */}}
 {{- define "gpunode.serviceAccount" -}}
 {{- if (.Values.serviceAccount).name -}}
   {{- .Values.serviceAccount.name -}}
@@ -71,7 +71,7 @@ annotations: {{- include "gpunode.strings" (list .) | nindent 2 }}
 {{- mergeOverwrite $defaults (deepCopy (.Values.config | default dict)) | toYaml -}}
 {{- end }}
 
-{{/* Merges a list of maps into YAML, and the last wins. Values become strings, since --set makes numbers and booleans. */}}
+{{/* Merges a list of maps into YAML, with later maps winning. Values become strings, since --set makes numbers and booleans. */}}
 {{- define "gpunode.strings" -}}
 {{- $merged := dict -}}
 {{- range $map := . -}}
@@ -86,7 +86,7 @@ annotations: {{- include "gpunode.strings" (list .) | nindent 2 }}
 {{- toYaml $merged -}}
 {{- end }}
 
-{{/* Changes the map `own` in place: what `user` has wins, at any depth, and a null removes the key. */}}
+{{/* Merges the map `user` into the map `own`, in place and at every depth. A null in `user` removes the key. */}}
 {{- define "gpunode.override" -}}
 {{- $own := .own -}}
 {{- range $key, $value := .user -}}

@@ -1,4 +1,4 @@
-{{/* Where the pod runs. */}}
+{{/* The helpers that decide on which nodes the pod runs. */}}
 
 {{- define "gpunode.runtimeClass" -}}
 {{- if hasKey .Values "runtimeClassName" -}}
@@ -8,7 +8,7 @@
 {{- end -}}
 {{- end }}
 
-{{/* The pod must run on a node that is out of service, since it alone can clear the condition that keeps the node out. */}}
+{{/* Lists the taints to tolerate. The pod must run on a node that is out of service, or nothing could clear its conditions. */}}
 {{- define "gpunode.toleratedTaints" -}}
 - nvidia.com/gpu
 - amd.com/gpu
@@ -35,8 +35,9 @@
 {{- end }}
 
 {{/*
-The user's affinity, and the GPU Operator's label true or absent. A node needs to match only one term, so each of the
-user's becomes two. A term or a nodeSelector that names the label has the last word.
+Returns the user's affinity, with the added requirement that the GPU Operator's label is "true" or absent. A node needs to
+match only one term, so each of the user's terms becomes two. Nothing is added where the user's term or nodeSelector
+already names the label.
 */}}
 {{- define "gpunode.affinity" -}}
 {{- $affinity := deepCopy (.Values.affinity | default dict) -}}

@@ -7,7 +7,7 @@ spec:
   selector:
     matchLabels: {{ toJson $selector }}
   updateStrategy:
-    {{- /* Kubernetes refuses a surge unless no pod may be unavailable. On the host's network a second pod would wait for the port for ever. */}}
+    {{- /* Kubernetes accepts maxSurge only if maxUnavailable is 0. With hostNetwork it is ignored, as a second pod could never get the port. */}}
     {{- $surges := not (has (toString (.Values.rollingUpdate).maxSurge) (list "<nil>" "0" "0%")) }}
     {{- $update := dict "maxUnavailable" "10%" }}
     {{- if not (and $surges .Values.hostNetwork) }}
@@ -48,8 +48,8 @@ spec:
       {{- if .Values.stateHostPath }}
       {{- $uid := include "gpunode.uid" . | default "65534" }}
       initContainers:
-        # The kubelet makes the folder for root, and an earlier pod may have had another uid. With CHOWN alone, root
-        # must own a private folder to enter it. Only its owner can read state.json.
+        # Gives the state folder to the exporter's uid, because the kubelet creates it for root, and an earlier pod may have
+        # had another uid. With only CHOWN, root cannot enter another user's private folder, so it takes ownership first.
         - name: state-owner
           {{- include "gpunode.image" . | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError

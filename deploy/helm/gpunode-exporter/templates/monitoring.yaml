@@ -3,7 +3,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{- include "gpunode.metadata" (dict "root" . "labels" .Values.prometheusRule.labels) | nindent 2 }}
-{{- /* The address goes into each alert, so that two releases with different ones do not share a series for it. */}}
+{{- /* The runbook's URL is written into each alert and not into a recording rule, so that each release can have its own. */}}
 {{- $runbook := .Values.prometheusRule.runbookUrl | default "docs/runbook.md" }}
 {{- $alerts := (.Files.Get "files/alerts.yml" | fromYaml).groups }}
 {{- range $alerts }}{{ range .rules }}{{ with .annotations }}

@@ -3,7 +3,7 @@
 {{- $account := include "gpunode.serviceAccount" . }}
 {{- $namespace := include "gpunode.namespace" . }}
 
-{{- /* A daemon that misses or forgets a fault would tell a controller that a sick node is healthy. */}}
+{{- /* A daemon that misses or forgets a fault would tell a controller that a faulty node is healthy. */}}
 {{- if not (and .Values.kernelLog ($config.health).read_kernel_log) }}
 {{- fail "nodeConditions.enabled needs the kernel log: set kernelLog=true, and leave config.health.read_kernel_log on" }}
 {{- end }}
@@ -25,7 +25,7 @@
 {{- $conditions = append $conditions . }}
 {{- end }}
 
-{{- /* These objects have no namespace, so their name includes the release's. */}}
+{{- /* These objects have no namespace, so their name includes the release's namespace. */}}
 {{- $name := printf "%s.%s" (include "gpunode.name" .) $namespace }}
 {{- $metadata := include "gpunode.metadata" (dict "root" . "name" $name "clusterWide" true) }}
 apiVersion: rbac.authorization.k8s.io/v1

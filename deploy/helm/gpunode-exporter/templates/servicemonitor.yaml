@@ -1,13 +1,13 @@
 {{- $monitor := .Values.serviceMonitor }}
 {{- if $monitor.enabled }}
-{{- /* honorLabels, so that an owner's pod and namespace are not renamed in favour of the exporter's. */}}
+{{- /* With honorLabels, `pod` and `namespace` name a GPU's owner, and not the exporter's own pod. */}}
 {{- $endpoint := dict "port" "metrics" "honorLabels" true }}
 {{- include "gpunode.override" (dict "own" $endpoint "user" $monitor.endpoint) }}
 {{- include "gpunode.override" (dict "own" $endpoint "user" (pick $monitor "honorLabels" "interval" "scrapeTimeout")) }}
 
 {{- $own := list (dict "targetLabel" "job" "replacement" "gpunode") }}
 {{- $own = append $own (dict "targetLabel" "instance" "sourceLabels" (list "__meta_kubernetes_pod_node_name")) }}
-{{- /* Without honorLabels these stay, as it is their clash with an owner's that makes exported_pod. */}}
+{{- /* Without honorLabels, the target keeps these labels, because Prometheus creates exported_pod only when they clash. */}}
 {{- if $endpoint.honorLabels }}
 {{- $own = append $own (dict "action" "labeldrop" "regex" "pod|namespace|container") }}
 {{- end }}

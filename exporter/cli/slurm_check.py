@@ -20,7 +20,7 @@ CONTEXTS: dict[str, Context] = {"prolog_slurmd": "prolog", "epilog_slurmd": "epi
 LONGEST_WAIT_AROUND_A_JOB = 5
 # NHC has 30 s for all of its checks.
 LONGEST_WAIT_IN_NHC = 15
-# A shim adds this to the exit code, so that it can tell a decision from a crash or another program's exit.
+# With --shim this is added to the exit code, so that the scripts in deploy/slurm can tell a decision from a crash.
 SHIM_OFFSET = 10
 
 

@@ -22,13 +22,13 @@ SHORTEST_GAP_SECONDS = 5
 
 
 class Cards:
-    """Remembers up to which reading each card has been charged, and adds its use since then to the jobs in a table."""
+    """Adds each card's use to its jobs' totals. A card's "mark" is the last reading that has been charged."""
 
     def __init__(self, table: JobTable, marks: Mapping[str, CardMark]) -> None:
         self._table = table
         self.marks = dict(marks)
         self.held_ratios: dict[tuple[int, str], float] = {}  # at the last reading, by the job's number and the GPU
-        # A card whose mark is older than this has missed a reading. At first, every saved mark has.
+        # A card whose mark is older than this has missed a reading. After a restart, that is every card.
         self.previous_reading_at = math.inf
 
     def apply_reading(
@@ -90,13 +90,16 @@ class Cards:
             if meters.energy_joules is None and shares.keys() == marked.keys():
                 # The counter is missing from this reading, so the next one that has it covers both intervals.
                 new_mark = replace(new_mark, meters=replace(meters, energy_joules=mark.meters.energy_joules))
-        # A newcomer is charged for no time, so that each total that can be measured begins at 0.
+        # A new job is charged for zero seconds, so that each total that can be measured starts at 0 and not at None.
         self._charge({number: shares[number] for number in shares.keys() - marked.keys()}, new_mark, new_mark)
         if shares:
             self.marks[gpu.address] = new_mark
 
     def _charge_since(self, mark: CardMark, new_mark: CardMark, config: Config) -> None:
-        """Charges the time between two marks to the jobs of the first. After a gap, they must also be in the second."""
+        """Charges the time between two marks to the jobs of the first mark.
+
+        If readings were missed in between, only the jobs that are in both marks are charged.
+        """
         is_gap = self.is_gap(mark.at_boot_seconds, new_mark.at_boot_seconds, config)
         shares = mark.shares
         if is_gap or shares.keys() == new_mark.shares.keys():
@@ -105,7 +108,7 @@ class Cards:
         self._charge(shares, mark, new_mark)
 
     def is_gap(self, from_boot_seconds: float, to_boot_seconds: float, config: Config) -> bool:
-        """Returns True if a reading was missed between these times, or one should have been made."""
+        """Returns True if a reading failed between these times, or they are too far apart to be consecutive."""
         longest_seconds = max(2 * config.sampling.idle_interval, SHORTEST_GAP_SECONDS) + config.sampling.deadline
         return from_boot_seconds < self.previous_reading_at or to_boot_seconds - from_boot_seconds > longest_seconds
 
@@ -129,7 +132,7 @@ class Cards:
 
 
 def _plus(total: float | None, amount: float | None, factor: float) -> float | None:
-    """Returns the total with an amount added. It stays None until something has been measured."""
+    """Returns the total plus `amount * factor`. The total stays None until an amount has been measured."""
     if amount is None:
         return total
     return (total or 0) + amount * factor

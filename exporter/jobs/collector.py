@@ -40,24 +40,24 @@ class JobCollector(FamilyCollector):
     families = (
         Family(
             "job_info",
-            "A job that holds a GPU, or has just ended. The user is empty unless owners.user_names is set.",
+            "A job that has a GPU, or has just ended. The user is empty unless owners.user_names is set.",
             (*JOB_LABELS, "user", "account"),
             _info,
         ),
         Family(
             "job_gpu_share_ratio",
-            "The share of the card that a running job is charged for holding. A card's shares sum to at most 1.",
+            "The share of the card that is charged to a running job. A card's shares add up to at most 1.",
             (*JOB_LABELS, "gpu"),
             _shares,
         ),
         per_job(
             "job_gpu_seconds_total",
-            "GPU time that the job has held. A shared GPU, a MIG instance or a partition counts as its share.",
+            "The job's GPU time. A shared GPU, a MIG instance or a partition counts as its share.",
             lambda job: _rounded(job.record.gpu_seconds),
         ),
         per_job(
             "job_gpu_busy_seconds_total",
-            "GPU time that the job has held, weighted by utilisation.",
+            "The job's GPU time, weighted by utilisation.",
             lambda job: _rounded(job.record.busy_seconds),
         ),
         per_job(
@@ -67,13 +67,13 @@ class JobCollector(FamilyCollector):
         ),
         per_job(
             "job_gpu_throttled_seconds_total",
-            "GPU time of the job that was slowed by heat or a power brake.",
+            "The job's GPU time during which heat or a power brake slowed the GPU.",
             lambda job: _rounded(job.record.throttled_seconds),
         ),
         per_job(
             "job_hardware_faults_total",
-            "Incidents that began on the job's GPUs, or on the node, while it held them or since the last reading "
-            "that saw it. A finding that is only watched does not count.",
+            "Hardware faults that began on the job's GPUs or its node between its start and the reading that found it "
+            "ended. A fault and its effects count once, and findings with the action watch do not count.",
             lambda job: job.faults,
         ),
     )

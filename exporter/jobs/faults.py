@@ -1,4 +1,4 @@
-"""Adds to a job the findings that began while it held their GPU, and counts the incidents that drain."""
+"""Records in each job the findings that began while it had their GPU, and counts those that drain the node."""
 
 import math
 from collections.abc import Sequence
@@ -19,9 +19,10 @@ APPLICATION_XIDS = ("13", "31", "43")
 
 
 def with_faults(job: Job, state: State) -> Job:
-    """Returns the job with any new findings that hit it, or the same object if there is none.
+    """Returns the job with any new findings that affected it, or the same object if there are none.
 
-    A finding that is only watched is recorded, and is not counted as a fault. Each keeps the worst action that it had.
+    A finding with the action `watch` is recorded, but is not counted as a fault. Each finding keeps the worst action
+    that it has had.
     """
     hits = []
     for address in ("", *job.spans):
@@ -44,7 +45,7 @@ def with_faults(job: Job, state: State) -> Job:
 
 
 def with_application_xids(job: Job, counts: Sequence[EventCount]) -> Job:
-    """Returns the job with each of these Xids that was last logged while it held the GPU, or else the same object."""
+    """Returns the job with those Xids that were last logged while it had the GPU, or the same object if none were."""
     for count in counts:
         xid = count.gpu, int(count.event)
         if xid not in job.record.application_xids and _held_at(job, count.gpu, count.last_at_boot_seconds):
@@ -53,9 +54,9 @@ def with_application_xids(job: Job, counts: Sequence[EventCount]) -> Job:
 
 
 def _hits(finding: Finding, job: Job) -> bool:
-    """Returns True if the finding began, or its event was logged again, while the job held its GPU.
+    """Returns True if the finding began, or its event was logged again, while the job had its GPU.
 
-    A finding of the node hits a job that held any GPU.
+    A finding that has no GPU applies to every job on the node.
     """
     if not finding.is_open or finding.name == REPEAT_OFFENDER or finding.tracking.predates_exporter:
         return False
@@ -80,7 +81,7 @@ def _is_counted(finding: Finding, job: Job) -> bool:
 
 
 def _is_up_to_date(finding: Finding, recorded: JobFinding | None, job: Job) -> bool:
-    """Returns True if the job has this finding with an action that is as bad, and has counted it if it drains."""
+    """Returns True if the job's record already has this finding, at least as severe, and has counted any fault."""
     if recorded is None or worst(finding.action, recorded.action) != recorded.action:
         return False
     return _is_counted(finding, job) or not finding.drains

@@ -27,13 +27,13 @@ class Device:
     """The jobs on a card or a partition, each with its pids there."""
 
     pids: dict[JobKey, list[int]] = field(default_factory=dict)
-    # The processes that are known to be outside any job. An allocated device has none: all its work is its holders'.
+    # The processes that are known to be outside any job. It is empty if a scheduler has allocated the device.
     jobless_pids: list[int] = field(default_factory=list)
 
 
 @dataclass
 class Presence:
-    """What one Snapshot says of one job."""
+    """The GPUs, user and account of one job in one Snapshot, and the sources that reported the job."""
 
     sources: set[str] = field(default_factory=set)
     gpus: set[str] = field(default_factory=set)
@@ -70,7 +70,7 @@ class Holders:
                     self._allocated[place[0]][place[1]].append(Holder(source, allocation.owner))
 
     def _add_card(self, gpu: GpuStatus) -> None:
-        """Adds each device of a card. Whoever holds a partitioned card as a whole holds each of its partitions."""
+        """Adds the jobs on a card and on its partitions. A job that is allocated the card has all its partitions."""
         allocated = self._allocated[gpu.address]
         partitions = [str(partition.id) for partition in gpu.partitions or ()]
         pids: defaultdict[str, list[int]] = defaultdict(list)
@@ -108,16 +108,16 @@ class Holders:
             elif not holders:
                 device.jobless_pids.append(pid)
 
-        # A pod that only runs Slurm's jobs, as slurmd's does, leaves the device to them.
+        # If a pod only runs Slurm jobs, as slurmd's pod does, the jobs are charged and the pod is not.
         if in_pods or not device.pids:
             self._add_pods(pods, gpu, device, in_pods)
         if device.pids:
             self.devices[gpu][partition] = device
 
     def _add_pods(self, pods: dict[JobKey, Holder], gpu: str, device: Device, processes: dict[int, Owner]) -> None:
-        """Adds the pods that the kubelet gave a device. If there is only one, the device's pod processes are its own.
+        """Adds the pods to which the kubelet gave a device. A single pod also gets the device's pod processes.
 
-        Otherwise no process can be matched to a pod, since the kubelet gives only names and a process has only a uid.
+        With several pods, no process can be matched to one: the kubelet gives only names, and a process has only a uid.
         """
         for key, holder in pods.items():
             self._add_job(key, gpu, device, holder)

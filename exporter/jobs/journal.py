@@ -18,7 +18,7 @@ from exporter.jobs.table import JobTable
 
 MAX_APPENDED_BYTES = 2 << 20
 MAX_LINE_BYTES = 64 << 20
-# A power cut loses at most this much, plus the time between two readings.
+# A power cut loses at most this many seconds, plus the time between two readings.
 SYNC_SECONDS = 30
 
 

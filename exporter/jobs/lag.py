@@ -1,4 +1,4 @@
-"""Corrects a Snapshot for the surveys of owners, which answer later than the reading that they belong to."""
+"""Corrects a Snapshot for owners that became known only after its reading was taken."""
 
 from msgspec.structs import replace
 
@@ -8,15 +8,15 @@ from exporter.owners.readings import HOOK, Allocations, AllocationsBySource, Ans
 
 
 def survey_lag_seconds(config: Config) -> float:
-    """Returns the longest time for which the survey of allocations can be out of date while its sources answer."""
+    """Returns the greatest age that the list of allocations can have while the kubelet and the Prolog's files work."""
     return config.owners.interval + config.owners.timeout
 
 
 def with_late_answers(previous: Snapshot, snapshot: Snapshot) -> Snapshot | None:
-    """Returns the previous Snapshot with the owners that have since been found for its processes, if there are any.
+    """Returns the previous Snapshot with the owners that have been found since, or None if there is nothing new.
 
-    Owners are looked up after the reading that first lists a process, and its job must be charged from that reading.
-    The same holds for the kubelet's answer after a reading in which a pod's processes have come or gone.
+    Owners are looked up after the reading that first lists a process, but its job must be charged from that reading.
+    The kubelet's answer is late in the same way when a pod's processes have started or ended.
     """
     known = previous.find(ProcessOwners) or ProcessOwners()
     newer = snapshot.find(ProcessOwners) or ProcessOwners()
@@ -38,6 +38,7 @@ def with_late_answers(previous: Snapshot, snapshot: Snapshot) -> Snapshot | None
 
 
 def hook_job_ids(snapshot: Snapshot) -> set[str]:
+    """Returns the ids of the jobs that the Slurm hook has reported as running."""
     return {allocation.owner.slurm_job for allocation in _allocations(snapshot).get(HOOK, Allocations()).held}
 
 

@@ -1,4 +1,4 @@
-"""Follows each job from its start to its end, and has its cards charged and its faults added.
+"""Tracks each job from its start to its end, and adds its GPU use and its faults to its record.
 
 It does no I/O and reads no clock, so the totals depend only on what is passed in.
 """
@@ -24,12 +24,12 @@ from exporter.owners.readings import AllocationsBySource
 
 # An ended job keeps its series for this long, so that its last values are scraped.
 SERVED_AFTER_END_SECONDS = 300
-# A job that no source can confirm or deny, as on a GPU that cannot be read, ends after this long.
+# If no source can say whether a job still runs, for example because its GPU cannot be read, it ends after this long.
 UNCONFIRMED_SECONDS = 300
 
 
 class LastReading(NamedTuple):
-    """The Snapshot that was applied last, and when."""
+    """The last Snapshot that was applied, and the time at which it was applied."""
 
     snapshot: Snapshot
     applied_at: Moment
@@ -48,9 +48,9 @@ class Ledger:
         self._unconfirmed_since: dict[int, float] = {}
 
     def update(self, snapshot: Snapshot, config: Config, now: Moment) -> None:
-        """Charges a new reading, and adds new faults to the jobs. `now` is after the reading was judged.
+        """Adds a new reading, and any new faults, to the jobs. `now` must be later than the verdict on the reading.
 
-        The reading before it is first applied again, if more of its owners have become known since.
+        The previous reading is first applied again if more of its owners have become known since.
         """
         finished = self._just_finished(config, now)
         if self._last and (completed := with_late_answers(self._last.snapshot, snapshot)):
@@ -84,7 +84,7 @@ class Ledger:
         return ServedJobs(tuple(jobs[: config.owners.max_series]), held_ratios)
 
     def to_save(self, *, is_complete: bool) -> Saved:
-        """Returns all jobs, or else those that have changed since the last call."""
+        """Returns the state to save: all jobs if `is_complete`, or else those changed since the last call."""
         changed = self.table.take_changes()
         return Saved(self._boot_id, dict(self._cards.marks), tuple(self.table) if is_complete else changed)
 
@@ -103,7 +103,10 @@ class Ledger:
             yield job
 
     def _end_earlier_boot(self) -> None:
-        """Ends each saved job when it was last seen. It gets no series, since a power cut can lose the last saves."""
+        """Ends each job that was saved before a reboot, at the time when it was last seen.
+
+        These jobs get no series, because a power cut can lose the last saves and a counter must not fall.
+        """
         for job in self.table:
             record = job.record
             if record.ended_seconds is None:
@@ -122,7 +125,7 @@ class Ledger:
             return
         numbers: dict[JobKey, int] = {}
         for key, presence in holders.jobs.items():
-            # A pod's uid can also be in use for a GPU that the kubelet did not give it, and then stays a name.
+            # A pod can also use a GPU that the kubelet did not give it. That use stays a separate job, named by uid.
             uid = "" if JobKey(pod=presence.pod_uid) in holders.jobs else presence.pod_uid
             job = self._job_for(key, uid, snapshot, config, now)
             numbers[key] = job.number
@@ -137,7 +140,7 @@ class Ledger:
     def _unconfirmed_gpus(
         self, snapshot: Snapshot, present: dict[int, Presence], silent: set[str], config: Config
     ) -> dict[int, set[str]]:
-        """Returns, for each running job, the GPUs that it held and is neither seen on nor known to have left."""
+        """Returns, for each running job, the GPUs that it may still have although this reading does not show it."""
         unknown_gpus = unknown_owner_gpus(snapshot, config)
         # An allocation of a partition cannot be matched to its GPU until that has been read once.
         never_read_gpus = {gpu.address for gpu in snapshot.gpus if gpu.partitions is None and gpu.reading is None}
@@ -162,11 +165,11 @@ class Ledger:
         return finished
 
     def _job_for(self, key: JobKey, pod_uid: str, snapshot: Snapshot, config: Config, now: Moment) -> Job:
-        """Returns the running job of this name: the one that already runs, one that has come back, or a new one."""
+        """Returns the job with this name. It continues a running or recently ended job, or else creates one."""
         job = self.table.latest(key)
         if job and job.ended_boot_seconds is None:
             return job
-        # A Slurm id and a uid name one job for good, but another pod can take a pod's name.
+        # A Slurm id and a uid always name the same job, but another pod can take a pod's name.
         can_continue = job and (not key.namespace or seconds_since_end(job, now) <= SERVED_AFTER_END_SECONDS)
         if job and can_continue and not job.is_of_earlier_boot:
             record = replace(job.record, ended_seconds=None)

@@ -6,12 +6,12 @@ from exporter.base.clock import Moment
 from exporter.jobs.holders import Presence
 from exporter.jobs.state import Job, Span
 
-# A change of the wall clock that is larger than this is a step, and moves the start of each running job.
+# If the wall clock is changed by more than this, the start time of each running job is corrected.
 CLOCK_STEP_SECONDS = 2
 
 
 def with_presence(job: Job, presence: Presence, unconfirmed_gpus: set[str], silent: set[str], now: Moment) -> Job:
-    """Returns a running job with what a reading has seen of it."""
+    """Returns a running job, updated with the GPUs, user and account that a reading shows for it."""
     spans = dict(job.spans)
     for gpu in presence.gpus:
         if gpu not in spans or spans[gpu].until_boot_seconds is not None:
@@ -36,7 +36,7 @@ def with_presence(job: Job, presence: Presence, unconfirmed_gpus: set[str], sile
 
 
 def ended(job: Job, now: Moment, last_ran_boot_seconds: float) -> Job:
-    """Returns the job as ended. Its record gives the last time that it is taken to have run."""
+    """Returns the job marked as ended, with `last_ran_boot_seconds` as the end time in its record."""
     started_seconds = _started_seconds(job, now)
     ended_seconds = round(started_seconds + last_ran_boot_seconds - job.started_boot_seconds, 3)
     return replace(

@@ -17,14 +17,14 @@ MI200_ARCHITECTURE = "gfx90a"
 
 
 class EnergySource(NamedTuple):
-    """The reading that has a GPU's energy and power, and the GPU's part of those."""
+    """The reading that measures a GPU's energy and power, and the fraction of those that belongs to the GPU."""
 
     reading: Gpu
     ratio: float = 1
 
 
 def shared_energy_sources(gpus: Sequence[GpuStatus]) -> dict[str, EnergySource]:
-    """Returns the energy source of each die of an MI250, whose first die measures both. They split it by their use.
+    """Returns the energy source of each MI250 die. The first die measures both, and they split it by utilisation.
 
     The second die is the one that reports neither power nor energy, and it follows the first on the bus.
     """
@@ -49,6 +49,7 @@ def _measures_energy(reading: Gpu) -> bool:
 
 
 def meters_of(reading: Gpu, energy_reading: Gpu, before: Meters | None) -> Meters:
+    """Returns the energy, power and throttling values of a reading. `before` has those of the previous reading."""
     has_counter = energy_reading.energy_joules_total is not None or (before is not None and before.has_energy_counter)
     # On AMD the seconds are the exporter's own sum of the ticks, which a restart of the exporter loses.
     seconds = {} if reading.throttle_ticks_total else reading.throttle_seconds_total
@@ -64,7 +65,10 @@ def meters_of(reading: Gpu, energy_reading: Gpu, before: Meters | None) -> Meter
 
 
 def energy_between(first: Meters, second: Meters, seconds: float) -> float | None:
-    """Returns the joules used between two readings, or None if they do not say. A counter that fell adds nothing."""
+    """Returns the joules used between two readings, or None if that is not known. A counter that fell gives 0.
+
+    For a card with no energy counter, it uses the mean of the two power readings.
+    """
     if first.energy_joules is not None and second.energy_joules is not None:
         return max(second.energy_joules - first.energy_joules, 0)
     if second.has_energy_counter or first.power_watts is None or second.power_watts is None:
@@ -73,9 +77,10 @@ def energy_between(first: Meters, second: Meters, seconds: float) -> float | Non
 
 
 def throttled_between(first: Meters, second: Meters, seconds: float) -> float | None:
-    """Returns the time for which a card was slowed between two readings, or None if they do not say.
+    """Returns the seconds for which a card was slowed between two readings, or None if that is not known.
 
-    Reasons overlap, so this is the longest time of any one reason. A card that counts none is judged by its flags.
+    Reasons overlap, so this is the longest time of any one reason. For a card with no throttling counters, it is
+    estimated from the flags at the two readings.
     """
     by_reason: dict[str, float] = {}
     for reason in first.throttle_active.keys() & second.throttle_active.keys():

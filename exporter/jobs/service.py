@@ -1,4 +1,4 @@
-"""Connects the ledger to the clock and to its file."""
+"""Runs the job accounting in the daemon: gives the ledger each reading, and saves the jobs to disk."""
 
 import asyncio
 import logging
@@ -27,9 +27,9 @@ log = logging.getLogger(__name__)
 
 
 class JobService:
-    """Keeps the totals of this node's jobs. What goes wrong here is logged, and never reaches the verdict.
+    """Keeps the totals of this node's jobs. An error here is logged, and never affects the verdict.
 
-    Only the daemon reads and writes the file. A command makes one reading, which gives no totals.
+    Only the daemon reads and writes the file. Other commands take a single reading, which is too few for totals.
     """
 
     def __init__(self, config: Config, role: Role, *, simulated: bool) -> None:
@@ -69,7 +69,7 @@ class JobService:
         return replace(snapshot, records=(*others, self.served))
 
     async def wait_until_saved(self) -> None:
-        """Waits briefly for the save, so that a total is not served before a crash would leave it on disk."""
+        """Waits briefly for the current save, so that `/metrics` does not show a total that a crash would lose."""
         if self._saving and not self._is_disk_slow:
             _, unfinished = await asyncio.wait([self._saving], timeout=SAVE_WAIT_SECONDS)
             self._is_disk_slow = bool(unfinished)
@@ -92,7 +92,7 @@ class JobService:
             return Saved()
 
     def _start_saving(self) -> None:
-        """Saves what has changed, on a thread, since a disk can hang. A save that is under way starts the next."""
+        """Starts to save the changed jobs on a thread, since a disk can hang. It does nothing during another save."""
         if self._journal is None or self._saving:
             return
         is_due = self._ledger.table.has_changes if self._retry_at is None else time.monotonic() >= self._retry_at

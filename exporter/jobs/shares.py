@@ -1,4 +1,4 @@
-"""Divides one card among the jobs that hold it. Each kind of share sums to at most the card."""
+"""Divides a card's time, load and energy among its jobs. The jobs' shares never add up to more than the card."""
 
 import re
 from collections.abc import Mapping
@@ -39,9 +39,10 @@ def card_shares(gpu: GpuStatus, devices: Mapping[str, Device], energy_ratio: flo
 def _divide_device(
     device: Device, measured: Mapping[int, float], busy_ratio: float | None
 ) -> tuple[dict[JobKey, float], float]:
-    """Returns each job's part of a device, and the part of the device's work that is the jobs' and nobody else's.
+    """Returns each job's fraction of a device, and the fraction of the device's work that all jobs did together.
 
-    Work that was not measured for any one job, or for a process that belongs to no job, is split evenly.
+    Work that was not measured for any process is split evenly among the jobs. The measured work of a process outside
+    any job is charged to nobody, unless a scheduler has allocated the device.
     """
     even = dict.fromkeys(device.pids, 1 / len(device.pids))
     if not (measured and busy_ratio):
@@ -99,7 +100,7 @@ def _sizes(partitions: tuple[Partition, ...], model: str) -> dict[int, float]:
 
 
 def mean_share(first: Share, second: Share) -> Share:
-    """Returns a job's share between two readings. If only one has a utilisation, that one stands for both."""
+    """Returns the mean of a job's shares at two readings. If only one has a utilisation, it is used for both."""
     held = (first.held_ratio + second.held_ratio) / 2
     energy = (first.energy_ratio + second.energy_ratio) / 2
     if first.busy_ratio is not None and second.busy_ratio is not None:

@@ -34,7 +34,7 @@ class Meters(Record, frozen=True):
     """The values of one card's reading from which its energy and throttled time are counted."""
 
     energy_joules: float | None = None
-    has_energy_counter: bool = False  # so its power is not used, even while the counter cannot be read
+    has_energy_counter: bool = False  # if so, energy never comes from power, even while the counter cannot be read
     power_watts: float | None = None
     throttle_seconds: dict[str, float] = {}
     throttle_ticks: dict[str, int] = {}
@@ -43,7 +43,7 @@ class Meters(Record, frozen=True):
 
 
 class CardMark(Record, frozen=True):
-    """The reading up to which a card's use has been charged, with the jobs that held it then, by their numbers."""
+    """The last reading of a card that has been charged, with each job's share at that time, by job number."""
 
     at_boot_seconds: float
     meters: Meters
@@ -58,16 +58,16 @@ class Span(Record, frozen=True):
 
 
 class Job(Record, frozen=True):
-    """A job's record, and what it takes to continue it."""
+    """A job's record, with the state that is needed to go on counting it after a restart."""
 
-    number: int  # counts this node's jobs, since a name can be used again
+    number: int  # unique on this node, unlike a name, which can be used again
     record: JobRecord
     faults: int = 0
     started_boot_seconds: float = 0
     seen_boot_seconds: float = 0
     ended_boot_seconds: float | None = None
     spans: dict[str, Span] = {}
-    sources: tuple[str, ...] = ()  # that saw it last: "process", or a key of AllocationsBySource
+    sources: tuple[str, ...] = ()  # the sources that last reported it: "process", or a key of AllocationsBySource
     pod_uid: str = ""
     counted: dict[str, float] = {}  # when each finding that drains began, on the boot clock, by name and GPU
     awaits_name: bool = False  # it has no series yet, because the kubelet may be about to name it
@@ -80,7 +80,7 @@ class Job(Record, frozen=True):
 
 
 class Saved(Record, frozen=True):
-    """The marks of all cards, and either all jobs or those that have changed since the line before."""
+    """One line of `jobs.jsonl`: the mark of each card, and all jobs or those changed since the previous line."""
 
     boot_id: str = ""
     marks: dict[str, CardMark] = {}

@@ -65,11 +65,11 @@ def hardware_answer(record: JobRecord) -> str:
     nothing_seen = f"No new hardware fault was seen for {job_name(record)} on this node"
     if record.findings:
         watched = finding_in_words(record.findings[0])
-        return f"{nothing_seen}, but {watched}, which is only watched and may not be the cause."
+        return f"{nothing_seen}, but {watched}, which does not drain the node and may not be the cause."
     if record.application_xids:
         gpu, code = record.application_xids[0]
         return f"{nothing_seen}, but GPU {gpu} logged Xid {code}, which usually points at the application."
-    return f"{nothing_seen}, which says nothing about any other node that it ran on."
+    return f"{nothing_seen}. If it also ran on other nodes, check those too."
 
 
 def finding_in_words(finding: JobFinding) -> str:

@@ -1,1 +1,1 @@
-"""Whose job or pod is on each GPU."""
+"""Finds the owners of each GPU: the jobs, pods and users that use it or have been allocated it."""

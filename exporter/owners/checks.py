@@ -1,4 +1,4 @@
-"""Whether every owner can be found and placed."""
+"""The check `owners`, which reports owners that cannot be found or matched to a GPU."""
 
 from collections.abc import Iterator
 
@@ -13,13 +13,13 @@ FIXES = {
     "prolog": "Check owners.prolog_dir, and that the epilog removes what the prolog writes.",
 }
 UNKNOWN_DEVICE_FIX = (
-    "It may be ignored or never have been read. Otherwise see docs/reference/owners.md for the names understood."
+    "Check that the GPU is not ignored and can be read. docs/reference/owners.md lists the device names that work."
 )
 
 
 @check("owners")
 def owners(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """Each source of [owners](owners.md) answers, and all that it names can be placed."""
+    """Each source of [owners](owners.md) can be read, and each device that it names matches a GPU."""
     found = ownership(snapshot, config)
     if unmatched := found.unmatched_processes.total():
         message = (
@@ -36,10 +36,12 @@ def owners(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
         elif unknown:
             message = f"These allocated devices cannot be matched to a GPU: {', '.join(unknown[:MAX_NAMED])}"
             yield CheckResult.of("unknown", message, UNKNOWN_DEVICE_FIX, source, advisory=True)
-        elif source != HOOK:  # Its result would come and go with the jobs.
+        elif source != HOOK:  # A result for the hook would appear and disappear with each job.
             yield CheckResult.of("ok", f"{len(allocations.held)} allocations", target=source)
     if (left_out := len(found.memory_bytes) - config.owners.max_series) > 0:
-        yield CheckResult.of("warn", f"{left_out} owners are left off the page", "Raise owners.max_series.", "series")
+        yield CheckResult.of(
+            "warn", f"{left_out} owners are left out of /metrics", "Raise owners.max_series.", "series"
+        )
 
 
 CHECKS = (owners,)

@@ -14,7 +14,7 @@ _owner_labels = attrgetter(*OWNER_LABELS)
 
 
 def _current(report: Report) -> list[Holding]:
-    """Returns the holdings in order, without the last processes of an unreadable GPU, which are not a reading."""
+    """Returns the holdings in order. The processes of an unreadable GPU are left out, since they may have ended."""
     readable = {gpu.address for gpu in report.snapshot.gpus if gpu.reading}
     holdings = []
     for holding in report.derive(ownership_in).memory_bytes:
@@ -47,14 +47,14 @@ def _sources_up(report: Report) -> dict[str, bool]:
 
 
 class OwnerCollector(FamilyCollector):
-    """[Owners](owners.md). Join them on `gpu`: hardware series never carry an owner."""
+    """The [owners](owners.md) of each GPU. Hardware series have no owner labels, so join them to these on `gpu`."""
 
     title = "Owners"
     families = (
         per_node(
             "gpu_owner_info",
-            "An owner that uses the GPU or partition (source process) or holds it (kubelet, prolog). The user "
-            "is empty unless owners.user_names is set.",
+            "An owner that uses the GPU or partition (source process) or has been allocated it (kubelet, prolog). "
+            "The user is empty unless owners.user_names is set.",
             lambda report: dict.fromkeys(_memory(report), 1),
             by=LABELS,
         ),
@@ -84,7 +84,7 @@ class OwnerCollector(FamilyCollector):
         ),
         per_node(
             "owners_left_out",
-            "Owners beyond owners.max_series.",
+            "Owners that have no series because there are more than owners.max_series.",
             lambda report: max(len(_current(report)) - report.config.owners.max_series, 0),
         ),
     )

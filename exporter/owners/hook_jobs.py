@@ -1,4 +1,4 @@
-"""The jobs that the Slurm hook has reported, and the rule that ends one whose Epilog never comes. It does no I/O."""
+"""Tracks the jobs that the Slurm hook has reported, and ends those whose Epilog never comes. It does no I/O."""
 
 from collections.abc import Iterable
 
@@ -12,6 +12,7 @@ MAX_JOBS = 1024
 SECONDS_TO_START = 300
 # An `salloc` can lose its cgroup between two steps, so a job that has lost it is remembered for this long.
 REMEMBER_SECONDS = 24 * 3600
+# Used when Slurm does not give a Prolog the job's time limit, as in 22.05.
 DEFAULT_TIME_LIMIT_SECONDS = 7 * 24 * 3600
 
 
@@ -22,16 +23,18 @@ class HookJob(Record, frozen=True):
     devices: tuple[str, ...]
     started_at: float
     time_limit_at: float
-    sluid: str = ""  # its cgroup's name from Slurm 26.05
+    sluid: str = ""  # the name of its cgroup in Slurm 26.05 and later
     may_have_no_cgroup: bool = False
     has_had_cgroup: bool = False
     gone_since: float | None = None  # None while it holds its GPUs
 
 
 def after_look(job: HookJob, with_cgroup: set[str] | None, now: float) -> HookJob | None:
-    """Returns the job after a look at Slurm's cgroups, or None if it is to be forgotten.
+    """Returns the job, updated from the list of Slurm's cgroups, or None if the job can be forgotten.
 
-    `with_cgroup` has the jobs that have a cgroup, and is None if Slurm has no cgroups on this node.
+    `with_cgroup` has the jobs that have a cgroup, and is None if Slurm has no cgroups on this node. A job ends when its
+    cgroup disappears, or has not appeared within SECONDS_TO_START. It starts again if the cgroup comes back within
+    REMEMBER_SECONDS. Where a job may never get a cgroup, it lasts until its time limit.
     """
     if with_cgroup and not with_cgroup.isdisjoint((job.owner.slurm_job, job.sluid)):
         return replace(job, has_had_cgroup=True, gone_since=None)
@@ -52,7 +55,7 @@ def allocations_of(jobs: Iterable[HookJob]) -> Allocations:
 
 
 def with_hook(by_source: AllocationsBySource, reported: Allocations) -> AllocationsBySource:
-    """Returns all sources with the hook's among them. A prolog's file adds nothing to a job that the hook reported."""
+    """Returns the allocations with the hook's added. A Prolog's file is ignored if the hook has reported its job."""
     merged = AllocationsBySource({**by_source, HOOK: reported})
     if files := merged.get("prolog"):
         job_ids = {allocation.owner.slurm_job for allocation in reported.held}

@@ -1,4 +1,7 @@
-"""Which pods have held a GPU lately. The kubelet stops listing a pod as soon as it ends, and a fault often ends it."""
+"""Remembers which pods recently had each GPU.
+
+A fault often ends the pod that it affects, and the kubelet stops listing a pod as soon as it ends.
+"""
 
 import math
 from collections.abc import Collection
@@ -37,7 +40,7 @@ def with_answer(history: KubeletHistory, answer: Allocations, now_boot_seconds: 
 
 
 def pods_since(since_boot_seconds: float, gpus: Collection[str], snapshot: Snapshot, config: Config) -> list[Pod]:
-    """Returns the pods that held one of these GPUs in the kubelet's last answer before that time, or in a later one."""
+    """Returns the pods that have had one of these GPUs since that time, as far as the kubelet's answers show."""
     places, pods = device_places(snapshot, config), set()
     for allocation, ended_at in (snapshot.find(KubeletHistory) or {}).items():
         place = place_of(allocation.device, places)

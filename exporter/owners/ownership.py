@@ -12,11 +12,11 @@ from exporter.owners.privacy import as_shown
 from exporter.owners.readings import AllocationsBySource, Owner, ProcessOwners
 
 MAX_NAMED = 4
-Place = tuple[str, str]  # a GPU's address, and a partition or nothing
+Place = tuple[str, str]  # a GPU's address, and a partition's id or an empty string
 
 
 class Holding(NamedTuple):
-    """A Holding is one owner on one GPU or partition."""
+    """One owner on one GPU or partition."""
 
     gpu: str
     partition: str
@@ -24,7 +24,7 @@ class Holding(NamedTuple):
 
 
 class Ownership(NamedTuple):
-    """Lists every holding with its memory, and the processes and devices that could not be matched."""
+    """Every owner of every GPU with its memory, and the processes and devices that could not be matched."""
 
     memory_bytes: dict[Holding, int | None]
     unmatched_processes: Counter[str]
@@ -80,6 +80,7 @@ def owner_names(found: Ownership, *gpus: str) -> list[str]:
 
 
 def owners_in_words(found: Ownership, *gpus: str) -> str:
+    """Returns the owners of these GPUs as one phrase, such as "job 1, job 2, job 3, job 4 and 2 more"."""
     names = owner_names(found, *gpus)
     listed = ", ".join(names[:MAX_NAMED])
     return f"{listed} and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else listed
@@ -113,7 +114,10 @@ def place_of(device: str, places: dict[str, Place]) -> Place | None:
 
 
 def device_places(snapshot: Snapshot, config: Config) -> dict[str, Place]:
-    """Every name that a device may go by, in lower case. A number from Slurm follows its kind and `#`."""
+    """Returns the GPU or partition for each name that a scheduler may give it, in lower case.
+
+    A number from Slurm is written as its numbering scheme, `#` and the number, such as `nvml#2`.
+    """
     places: dict[str, Place] = {}
     render_nodes: dict[int, Place] = {}
     by_index = config.owners.prolog_numbering == "index"
@@ -166,7 +170,10 @@ def _detected_nvidia_places(snapshot: Snapshot) -> dict[str, Place]:
 
 
 def _knows_every_render_node(snapshot: Snapshot) -> bool:
-    """Otherwise counting them would give a job to the wrong card."""
+    """Returns True if every AMD card has been read and none is ignored.
+
+    Only then can a GPU be found by counting render nodes. Otherwise a job could be given to the wrong card.
+    """
     cards = {gpu.address: gpu for gpu in snapshot.gpus if gpu.vendor == "amd"}
     driven = {address for address, device in (snapshot.bus or {}).items() if device.kernel_driver == "amdgpu"}
     return driven <= cards.keys() and all(

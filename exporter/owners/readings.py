@@ -1,4 +1,4 @@
-"""Whose work is on a GPU."""
+"""The records that describe who uses a GPU, and who has been allocated it."""
 
 from typing import Literal
 
@@ -6,7 +6,10 @@ from exporter.base.records import Record
 
 
 class Owner(Record, frozen=True, order=True):
-    """An Owner is the user, job, pod or unit behind some work. A job inside a pod has both; the rest is empty."""
+    """The user, job, pod or systemd unit behind some work. Fields that do not apply are empty.
+
+    A Slurm job that runs inside a pod has the fields of both.
+    """
 
     source: Literal["process", "kubelet", "prolog"]
     user: str = ""
@@ -23,14 +26,14 @@ class Owner(Record, frozen=True, order=True):
 
 
 class Allocation(Record, frozen=True):
-    """An Allocation is a device that a scheduler has given to an owner."""
+    """A device that a scheduler has given to an owner."""
 
     device: str  # as its source names it; see `ownership.device_places`
     owner: Owner
 
 
 class Allocations(Record, frozen=True):
-    """Lists what the kubelet or the prolog says is allocated, and any problems in reading it."""
+    """The devices that one source reports as allocated, and any problems in reading that source."""
 
     held: tuple[Allocation, ...] = ()
     problems: tuple[str, ...] = ()
@@ -42,11 +45,11 @@ class ProcessOwners(dict[int, Owner | None]):
 
 
 class AllocationsBySource(dict[str, Allocations]):
-    """What the kubelet and the prolog each say is allocated."""
+    """The allocations from each source: "kubelet", "prolog" for a Prolog's files, or HOOK."""
 
 
 class AnswerAfterPodChange(Record, frozen=True):
-    """What the kubelet said just after the last reading in which a pod's processes had come to a GPU, or left it."""
+    """The kubelet's allocations, fetched just after a reading showed that a pod had started or stopped using a GPU."""
 
     allocations: Allocations
 

@@ -1,4 +1,4 @@
-"""Who uses the GPUs, and who holds them."""
+"""The background tasks that find the owners of GPU processes, and the schedulers' allocations."""
 
 import asyncio
 import os
@@ -19,14 +19,14 @@ from exporter.owners.source.prolog import PrologSource
 from exporter.workers.worker import Outcome
 
 MAX_PIDS = 4096
-# A process that cannot be seen, as from a container, seldom comes into view.
+# A process that is hidden, as it is from a container, usually stays hidden. It is retried after this many intervals.
 UNSEEN_INTERVALS = 10
 
 
 class ProcessOwnerSurvey(Survey):
     """Finds the owner of each GPU process. It looks up only new pids, so steady jobs cost almost nothing.
 
-    When a pod's processes come or go, it has the kubelet asked at once, so that they are not taken for another pod's.
+    When a pod starts or stops using a GPU, it asks the kubelet at once, so that the work is not charged to another pod.
     """
 
     name = "process_owners"
@@ -138,7 +138,7 @@ class AllocationSurvey(Survey):
 
 
 def _exited_pids(snapshot: Snapshot, config: Config) -> set[int]:
-    """Returns the processes that a driver still lists though they have exited. An unread GPU keeps its last ones."""
+    """Returns the pids that a driver still lists although they have exited. Unreadable GPUs are skipped."""
     listed: set[int] = set()
     for gpu in snapshot.gpus:
         if gpu.reading:

@@ -8,9 +8,9 @@ from exporter.owners.readings import Owner
 
 
 def utilization_by_holding(report: Report) -> dict[Holding, float]:
-    """Sums each owner's measured use of each GPU.
+    """Returns each owner's measured utilisation of each GPU.
 
-    The kubelet's owners are never measured, since it names a pod and a process has only its id.
+    Owners from the kubelet have none, because the kubelet gives a pod's name and a process has only its pod's uid.
     """
     found: dict[Holding, float] = {}
     for gpu in report.snapshot.gpus:
@@ -25,6 +25,7 @@ def utilization_by_holding(report: Report) -> dict[Holding, float]:
 
 
 def _by_prolog_job(report: Report, gpu: str, by_owner: dict[Owner | None, float]) -> dict[Holding, float]:
+    """Returns the utilisation of each Slurm job that was allocated this GPU, or nothing if other work is on it."""
     held = []
     for holding in report.derive(ownership_in).memory_bytes:
         if holding.gpu == gpu and holding.owner.source == "prolog":

@@ -1,4 +1,4 @@
-"""Decides what one run of the hook does. It is pure, so the tests and the simulator run the same code as a node."""
+"""Decides what one run of the hook does. It does no I/O, so the tests and the simulator run the same code as a node."""
 
 from typing import Literal, NamedTuple
 
@@ -10,20 +10,20 @@ from exporter.slurm.record import DrainRecord, record_for
 from exporter.slurm.verdict import Verdict
 
 Context = Literal["timer", "prolog", "epilog"]
-NO_TEST = "true"  # the RETURN_CHECK with which a site goes without one
+NO_TEST = "true"  # a site sets RETURN_CHECK to this to resume nodes without a test
 
 
 class Check(NamedTuple):
-    """The return check that was last started."""
+    """The state of the RETURN_CHECK that was started last."""
 
     outcome: Literal["none", "running", "passed", "failed", "could not run"] = "none"
     failure: str = ""  # such as "exited 226"
-    healthy_since: str = ""  # the verdict's, when it started
-    is_alive: bool = False  # it, or what is left of it, still has the lock
+    healthy_since: str = ""  # `Verdict.healthy_since` at the time that the check started
+    is_alive: bool = False  # one of the check's processes still has the lock file open
 
 
 class Situation(NamedTuple):
-    """All that the decision rests on, apart from Slurm's node."""
+    """Every input of the decision, except the node's state in Slurm."""
 
     context: Context
     verdict: Verdict
@@ -33,29 +33,29 @@ class Situation(NamedTuple):
     drains_on_unknown: bool = False
     return_check: str = ""  # the command; empty if none is installed
     check: Check = Check()
-    why_no_return: str = ""  # such as a mistake in the settings
+    why_not_resumed: str = ""  # what forbids resuming the node in this run, such as a mistake in the settings
 
     @property
     def cause_to_drain_for(self) -> str:
-        """Returns why a node that is in service must leave it, or an empty string."""
+        """Returns why the node must be drained now, or an empty string if nothing calls for a drain."""
         if self.context == "prolog" and self.verdict.health != "sick" and self.verdict.unconfirmed:
             return self.verdict.unconfirmed
-        is_unwell = self.verdict.health == "sick" or (self.verdict.health == "unknown" and self.drains_on_unknown)
-        return self.verdict.line if is_unwell else ""
+        must_drain = self.verdict.health == "sick" or (self.verdict.health == "unknown" and self.drains_on_unknown)
+        return self.verdict.line if must_drain else ""
 
 
 class Decision(NamedTuple):
-    """The steps to take, in this order."""
+    """The steps that the hook must take, in the order of the fields."""
 
     record: DrainRecord | None = None  # to save; with None, the saved one is removed after the updates
-    check: Literal["leave", "stop", "start"] = "stop"  # to stop a check also voids its result
+    check: Literal["leave", "stop", "start"] = "stop"  # stopping a check also discards its result
     updates: tuple[tuple[str, str], ...] = ()  # for `scontrol update`: a state and a reason, or one of them
     message: str = ""
     keeps_jobs_away: bool = False
 
 
 def needs_slurm(situation: Situation) -> bool:
-    """Returns False if a Prolog or an Epilog can let the job pass without asking Slurm."""
+    """Returns True if this run must ask Slurm for the node's state. Around a job, a healthy node seldom must."""
     if situation.context == "timer" or situation.cause_to_drain_for:
         return True
     saved = situation.saved
@@ -66,7 +66,10 @@ def needs_slurm(situation: Situation) -> bool:
 
 
 def decide_without_slurm(situation: Situation) -> Decision:
-    """Lets a job pass. If one is starting, the drain is over, and a check that still runs is in its way."""
+    """Returns the decision of a Prolog or an Epilog that lets its job pass without calling `scontrol`.
+
+    A job that is starting shows that any drain is over, so a Prolog also removes the record and stops the check.
+    """
     message = _if_unknown(situation)
     if situation.context == "epilog":
         return Decision(situation.saved, "leave", message=message)
@@ -74,26 +77,27 @@ def decide_without_slurm(situation: Situation) -> Decision:
 
 
 def decide(situation: Situation, node: Node) -> Decision:
+    """Returns whether to drain the node, keep it drained, test it or resume it, as steps for the hook to take."""
     record, cause = _standing_record(situation, node), situation.cause_to_drain_for
     is_ours_again = record and not record.is_taken_over and node.has_refusal_as_reason and not node.is_refused
     is_held = node.is_held_by_another and not is_ours_again
     if record is None and not cause:
-        # Without the daemon's boot id, it may be too soon to tell that a person lifted the drain.
+        # Without the daemon's boot id, it may be too soon to tell that a person has resumed the node.
         kept = None if situation.verdict.boot_id else situation.saved
-        # `scontrol reboot ASAP` and NHC keep an old reason, so their drains would pass for ours.
+        # `scontrol reboot ASAP` and NHC keep an old reason, so their drains would be mistaken for ours.
         updates = (("", NO_REASON),) if node.has_our_leftover_reason else ()
         return Decision(kept, updates=updates, message=_if_unknown(situation))
     if record:
         record = _with_owner(record, node)
     elif is_held and node.awaits_reboot_or_power and not node.is_refused:
-        # Slurm lifts the drain of `scontrol reboot ASAP` by itself, so a fault under it must be recorded too.
+        # Slurm ends the drain of `scontrol reboot ASAP` by itself, so a fault during it must be recorded too.
         record = _with_owner(DrainRecord.new(cause), node)
     if record or not is_held:
         record = (record or DrainRecord.new(cause)).updated(situation.verdict)
         # Slurm may clear the drain when the node registers, so it does not count as in place during a reboot.
         record = replace(record, boots=frozenset()) if node.is_rebooting else record.seen_in(situation.boots)
     if is_held or record is None:
-        message = f"{situation.node_name} is already out of service, as '{node.reason}', and is left so: {cause}"
+        message = f"{situation.node_name} is not changed, as it is already out of service for '{node.reason}': {cause}"
         return Decision(record, message=message if cause else "", keeps_jobs_away=True)
     if situation.verdict.health == "sick":
         return _keep_drained(record, node, record.cause, check="stop")
@@ -105,7 +109,7 @@ def decide(situation: Situation, node: Node) -> Decision:
 
 
 def _with_owner(record: DrainRecord, node: Node) -> DrainRecord:
-    """Returns the record with what the node's reason shows: that the drain is ours, somebody else's, or gone."""
+    """Returns the record, updated with whether the drain is still ours, is somebody else's, or has disappeared."""
     if node.is_refused or node.has_refusal_as_reason:
         return record
     if node.is_held_by_another:
@@ -114,19 +118,19 @@ def _with_owner(record: DrainRecord, node: Node) -> DrainRecord:
 
 
 def _standing_record(situation: Situation, node: Node) -> DrainRecord | None:
-    """Returns the record of our drain, or None if there is none or a person has lifted it."""
+    """Returns the record of the hook's drain, or None if there is no drain or a person has resumed the node."""
     saved = situation.saved
     if node.has_our_drain:
         return record_for(node.our_words.rpartition(" | ")[2], saved)
     if saved is None or node.is_held_by_another:
         return saved
-    # Only a person lifts a drain within a boot. Across one, Slurm does so too.
+    # Without a reboot, only a person can have removed the drain. During a reboot, Slurm can remove it too.
     has_rebooted = node.is_rebooting or saved.is_from_earlier_boot(situation.boots)
     return saved if has_rebooted and _must_be_put_back(saved, situation) else None
 
 
 def _must_be_put_back(saved: DrainRecord, situation: Situation) -> bool:
-    """Returns True if a drain that vanished in a reboot is still needed: its fault stands, or a test is owed."""
+    """Returns True if a drain that Slurm dropped in a reboot is still needed, for an open fault or for a test."""
     record = saved.updated(situation.verdict)
     if record.is_for_a_fault and not record.has_ended:
         return True
@@ -134,6 +138,7 @@ def _must_be_put_back(saved: DrainRecord, situation: Situation) -> bool:
 
 
 def _needs_test(record: DrainRecord, situation: Situation) -> bool:
+    """Returns True if the node must pass the check before it resumes. With no check installed, an `ack` is enough."""
     if not record.untested or situation.return_check == NO_TEST:
         return False
     return bool(situation.return_check) or not record.is_acknowledged
@@ -145,56 +150,57 @@ def _why_it_waits(situation: Situation, node: Node, record: DrainRecord) -> str:
     if verdict.health == "unknown" or verdict.unconfirmed:
         why = f"there is no verdict: {verdict.unconfirmed or verdict.line}"
     elif not record.has_ended:
-        why = "the verdict is unproved, since the daemon did not see the end of the fault that drained the node. "
+        why = "the repair is unproved, since the daemon did not see the end of the fault that drained the node. "
         why += f"If it is fixed: scontrol update NodeName={name} State=UNDRAIN"
-    elif situation.why_no_return:
-        why = situation.why_no_return
+    elif situation.why_not_resumed:
+        why = situation.why_not_resumed
     elif node.awaits_reboot_or_power or node.is_refused:
-        why = f"Slurm has yet to reboot it, register it or change its power: it is {node.state}"
+        why = f"Slurm is still to reboot it, register it, or power it up or down. Its state is {node.state}"
     elif situation.context != "timer":
-        why = "only the health check returns a node"
+        why = "only the periodic health check resumes a node, and not a Prolog or an Epilog"
     else:
         return ""
     return f"{name} stays drained: {why}"
 
 
 def _decide_on_test(situation: Situation, node: Node, record: DrainRecord) -> Decision:
+    """Returns the decision for a node whose fault has ended, and which must pass the check before it resumes."""
     check, verdict = situation.check, situation.verdict
 
-    def note(words: str, step: Literal["leave", "stop", "start"] = "leave") -> Decision:
+    def keep_drained_as(words: str, step: Literal["leave", "stop", "start"] = "leave") -> Decision:
         return _keep_drained(record, node, f"{words} | {record.cause}", check=step)
 
     tokens = verdict.healthy_since, old_marks.healthy_since(verdict.document, verdict.boot_checksum)
-    # A fault that has come and gone since the check began voids a pass, and no failure.
+    # A fault since the check began cancels a pass. A failure still counts until the next boot.
     if check.outcome == "failed" and check.healthy_since.startswith(f"[{verdict.boot_checksum}@"):
         record = replace(record, untested=record.untested | {"return check": "failed"})
-        return note(f"failed: the return check {check.failure}")
+        return keep_drained_as(f"failed: the RETURN_CHECK {check.failure}")
     outcome = check.outcome if check.healthy_since in tokens else "none"
     if outcome == "passed":
-        return _resume(node, f"passed: the return check exited 0 | {record.cause}")
+        return _resume(node, f"passed: the RETURN_CHECK exited 0 | {record.cause}")
     if check.is_alive and outcome == "running":
-        return note("testing: the return check is running")
+        return keep_drained_as("testing: the RETURN_CHECK is running")
     if check.is_alive:
         return _keep_drained(record, node, _present_words(node, record), check="stop")
     if outcome == "could not run" and record.is_acknowledged:
         return _resume(node)
     if outcome == "could not run" or not situation.return_check:
-        why = f"{situation.return_check} cannot run" if situation.return_check else "no return check is installed"
+        why = f"{situation.return_check} cannot run" if situation.return_check else "no RETURN_CHECK is installed"
         how = f"scontrol update NodeName={situation.node_name} State=RESUME"
-        # It is tried again in case it now can.
-        return note(f"untested: {why}. To resume: {how}", "start" if situation.return_check else "leave")
-    # A check that was running has been killed, as with slurmd's cgroup. That says nothing about the GPUs.
+        # A check that could not run is started again, in case the cause has been fixed.
+        return keep_drained_as(f"untested: {why}. To resume: {how}", "start" if situation.return_check else "leave")
+    # No check has run, or one was killed, for example with slurmd. That says nothing about the GPUs.
     if node.has_no_job:
-        return note("testing: the return check is running", "start")
-    return note("untested: the return check waits for the jobs to end")
+        return keep_drained_as("testing: the RETURN_CHECK is running", "start")
+    return keep_drained_as("untested: the RETURN_CHECK waits for the jobs to end")
 
 
 def _present_words(node: Node, record: DrainRecord) -> str:
-    """Returns the words that keep our drain as it is, or that put it back."""
+    """Returns the hook's part of the reason: the one that Slurm has now, or a new one if Slurm dropped the drain."""
     if node.has_our_drain:
         return node.our_words
     if record.is_for_a_fault and record.has_ended:
-        return f"untested: the return check has not run | {record.cause}"
+        return f"untested: the RETURN_CHECK has not run | {record.cause}"
     return record.cause
 
 
@@ -206,6 +212,7 @@ def _keep_drained(
     check: Literal["leave", "stop", "start"] = "leave",
     message: str = "",
 ) -> Decision:
+    """Returns a decision that drains the node with these words, and updates Slurm only if its reason differs."""
     # Slurm's words from a reboot are removed too, since the next reboot would replace a reason that has them.
     is_in_place = (
         node.is_drained and node.our_words == words and " : reboot " not in node.whole_reason[len(node.reason) :]
@@ -215,7 +222,11 @@ def _keep_drained(
 
 
 def _resume(node: Node, last_words: str = "") -> Decision:
-    """Lifts our drain. Unlike RESUME, UNDRAIN leaves a node that is down as it is, with its reason."""
+    """Returns a decision that removes the hook's drain.
+
+    It uses UNDRAIN because, unlike RESUME, that leaves a DOWN node down. Such a node keeps a reason, and `last_words`
+    become the hook's part of it.
+    """
     # Some versions of Slurm would leave our reason on the node, where NHC's next drain would inherit it.
     updates = [("UNDRAIN", "" if node.is_down else NO_REASON)]
     if node.is_down and (last_words or node.has_our_drain) and node.whole_reason != node.reason_with(last_words):
@@ -228,4 +239,4 @@ def _resume(node: Node, last_words: str = "") -> Decision:
 def _if_unknown(situation: Situation) -> str:
     if situation.verdict.health != "unknown":
         return ""
-    return f"no verdict, so {situation.node_name} is left as it is: {situation.verdict.line}"
+    return f"no verdict, so {situation.node_name} is not changed: {situation.verdict.line}"

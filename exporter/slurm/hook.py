@@ -24,7 +24,7 @@ SCONTROL_SECONDS = 20
 # NHC has 30 s for all of its checks.
 NHC_SCONTROL_SECONDS = 8
 KERNEL_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-# What follows a finding's name and GPU changes with each reading.
+# The text after a finding's name and GPU changes with each reading, so a dry run ignores it when it looks for changes.
 EVIDENCE = re.compile(r"(GPU [0-9a-f:.]+[0-7]|The node|unknown): .*")
 
 
@@ -33,17 +33,20 @@ class CommandError(Exception):
 
 
 class Hook:
-    """One run on one node. A Prolog on a healthy node runs this before each job, so it imports little until it acts."""
+    """One run of the hook on one node.
+
+    A Prolog runs this before each job, so modules that are needed only to act on a fault are imported late.
+    """
 
     def __init__(self, settings: Settings, context: Context, verdict: Verdict) -> None:
         self._settings = settings
         self._context = context
         self._verdict = verdict
         self._folder = settings.state_dir
-        self._messages = [f"{mistake}. No node is returned until that is fixed" for mistake in settings.mistakes]
+        self._messages = [f"{mistake}. The node is not resumed until that is fixed" for mistake in settings.mistakes]
 
     def run(self) -> bool:
-        """Returns False if the hook must exit with 1. Slurm then turns away a Prolog's job, and drains the node."""
+        """Runs the hook, and returns False if it must exit with 1. In a Prolog, Slurm then requeues the job."""
         try:
             is_ok = self._run()
         finally:
@@ -83,7 +86,7 @@ class Hook:
         has_lock = self._settings.is_dry_run or self._take_lock()
         situation = self._situation(file)._replace(return_check=self._return_check)
         if not has_lock:
-            situation = situation._replace(why_no_return="another run of the hook is under way")
+            situation = situation._replace(why_not_resumed="another run of the hook is in progress")
         with suppress(OSError):
             situation = situation._replace(check=read_check(self._folder))
         try:
@@ -101,6 +104,7 @@ class Hook:
         return command_for(self._settings, self._verdict)
 
     def _situation(self, file: Path) -> Situation:
+        """Returns the inputs of the decision, with the drain record that is saved in this file."""
         settings, saved = self._settings, None
         boots = {self._verdict.boot_id}
         with suppress(OSError):
@@ -110,19 +114,22 @@ class Hook:
         situation = Situation(self._context, self._verdict, saved, frozenset(boots - {""}), settings.node)
         if saved:
             situation = situation._replace(return_check=self._return_check)
-        why_no_return = "its settings have a mistake" if settings.mistakes else ""
-        return situation._replace(drains_on_unknown=settings.drains_on_unknown, why_no_return=why_no_return)
+        why_not_resumed = "its settings have a mistake" if settings.mistakes else ""
+        return situation._replace(drains_on_unknown=settings.drains_on_unknown, why_not_resumed=why_not_resumed)
 
     def _carry_out(self, decision: Decision, situation: Situation, file: Path) -> bool:
-        """Returns False if a return check could not be started. Raises CommandError."""
+        """Takes the decision's steps, or logs them in a dry run. Returns False if the check could not be started.
+
+        Raises CommandError if `scontrol` fails.
+        """
         name, updates, is_done = self._settings.node, decision.updates, True
         self._messages += filter(None, [decision.message])
         if self._settings.is_dry_run:
             if decision.check == "start":
-                self._messages.append(f"dry run: would return {name} once this has passed: {situation.return_check}")
+                self._messages.append(f"dry run: would resume {name} once this has passed: {situation.return_check}")
             self._messages += [f"dry run: would update {name}: {' '.join(_words(*update))}" for update in updates]
             if decision.record is None and not updates:
-                self._save(file, None, situation.saved)  # A person has lifted a drain from before the dry run.
+                self._save(file, None, situation.saved)  # A person has ended a drain from before the dry run.
             return True
         if decision.record:
             self._save(file, decision.record, situation.saved)
@@ -134,7 +141,7 @@ class Hook:
             unwritable = "untested: cannot write to STATE_DIR"
             node, is_done = self._show_node(SCONTROL_SECONDS), False
             updates = (("DRAIN", node.reason_with(f"{unwritable} | {node.our_words.rpartition(' | ')[2]}")),)
-        # A pass is kept until Slurm has taken the update that it allows.
+        # A passed check is kept until Slurm has resumed the node, so that a failed `scontrol` does not repeat it.
         if decision.check == "stop" and decision.record:
             self._stop_check()
         for update in updates:
@@ -151,9 +158,10 @@ class Hook:
 
         self._stop_check()
         start_check(command, self._settings, self._verdict)
-        self._messages.append(f"started the return check, with its output in {self._folder}/output: {command}")
+        self._messages.append(f"started the RETURN_CHECK, with its output in {self._folder}/output: {command}")
 
     def _stop_check(self) -> None:
+        """Removes the check's status file, which stops a running check and discards a finished one's result."""
         with suppress(OSError):
             for status in self._folder.glob("status.*"):
                 status.unlink()
@@ -174,7 +182,10 @@ class Hook:
             self._messages.append(f"cannot write to {self._folder}: {error.strerror}")
 
     def _take_lock(self) -> bool:
-        """Waits for any other run to end. Returns False if one is still under way, and True if there is no lock."""
+        """Waits for any other run of the hook to end, and returns False if one is still running after LOCK_SECONDS.
+
+        If the lock file cannot be created, it returns True, so that a full disk does not stop the hook.
+        """
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self._folder / "check.lock").touch(mode=0o600)
@@ -204,7 +215,7 @@ class Hook:
             log_line(message, self._settings, to)
 
     def _is_news(self) -> bool:
-        """Returns False if a dry run would only repeat its last decision. A person at a terminal is always told."""
+        """Returns True if this run's messages should be logged. A dry run logs only changes, except at a terminal."""
         if not self._settings.is_dry_run or sys.stdout.isatty():
             return True
         file = self._folder / f"dry-run.{self._context}"
@@ -233,6 +244,7 @@ def _words(state: str, reason: str) -> list[str]:
 
 
 def _output_of(command: list[str], settings: Settings, seconds: float) -> str:
+    """Runs a command and returns its output. Raises CommandError if it cannot start, fails or takes too long."""
     import subprocess
 
     try:

@@ -11,7 +11,7 @@ from exporter.config.constants import LONGEST_NAME
 from exporter.slurm.slurm_config import gpu_names, runs_prolog_without_a_step
 
 DEFAULT_SLURM_CONF = "/etc/slurm/slurm.conf"
-# Slurm sets the first for every job with a GPU, a shard or a share of MPS. The others depend on gres.conf's Flags.
+# Slurm sets SLURM_JOB_GPUS for every job with a GPU, a shard or a share of MPS. The others depend on gres.conf.
 GPU_VARIABLES = ("SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 

@@ -1,6 +1,6 @@
-"""The node as Slurm holds it. The hook's own reasons have this form, and a verdict never contains a "|":
+"""Parses a node's state and reason from `scontrol`. The hook's reasons have this form, and no verdict contains a "|":
 
-gpunode: [NOTE ON THE RETURN CHECK | ]VERDICT[ | was: SOMEBODY ELSE'S WORDS]
+gpunode: [STATE OF THE RETURN_CHECK | ]VERDICT[ | was: SOMEBODY ELSE'S WORDS]
 """
 
 import re
@@ -18,7 +18,7 @@ REFUSAL = re.compile(
     r"|Low (RealMemory|TmpDisk|CPUs|socket\*core)|CoreSpec differ|Reported active features "
     r"|Failed to (parse dynamic_conf|set topology) "
 )
-# A reason cannot be set to nothing. `sinfo` prints this word for no reason, and NHC reads it so.
+# A reason cannot be set to nothing. `sinfo` prints this word for no reason, and NHC treats it as none.
 NO_REASON = "none"
 
 
@@ -44,10 +44,12 @@ class Node(NamedTuple):
 
     @property
     def our_words(self) -> str:
+        """Returns the hook's part of the reason, without the prefix, or an empty string if the reason is not ours."""
         return self.reason.removeprefix(PREFIX).partition(WAS)[0] if self.reason.startswith(PREFIX) else ""
 
     @property
     def their_words(self) -> str:
+        """Returns the part of the reason that somebody other than the hook wrote."""
         return self.reason.partition(WAS)[2] if self.reason.startswith(PREFIX) else self.reason
 
     @property
@@ -85,15 +87,20 @@ class Node(NamedTuple):
 
     @property
     def has_refusal_as_reason(self) -> bool:
+        """Returns True if Slurm wrote the drain's reason when it rejected the node's registration."""
         return self.is_drained and REFUSAL.match(self.reason) is not None
 
     @property
     def is_refused(self) -> bool:
+        """Returns True if slurmctld has rejected the node's registration, as it does when a GPU is missing."""
         return "INVALID_REG" in self.state
 
     @property
     def is_held_by_another(self) -> bool:
-        """Returns True if somebody else keeps it out of service. One that is down for a reboot or silence returns."""
+        """Returns True if somebody other than the hook has drained the node, failed it or set it down.
+
+        A node that is down only for a reboot, or as "Not responding", does not count: Slurm can resume it by itself.
+        """
         if not self.reason or self.our_words:
             return False
         if self.is_drained or "FAIL" in self.state:
@@ -101,7 +108,7 @@ class Node(NamedTuple):
         returns_by_itself = self.is_rebooting or self.has_reboot_timed_out or self.reason.startswith("Not responding")
         return self.is_down and not returns_by_itself
 
-    # Before 21.08, Slurm has signs for some of these flags, and shows REBOOT, MAINT or RESERVED in place of IDLE.
+    # Before 21.08, Slurm prints symbols for some of these flags, and shows REBOOT, MAINT or RESERVED in place of IDLE.
 
     @property
     def is_rebooting(self) -> bool:
@@ -116,8 +123,8 @@ class Node(NamedTuple):
         return self.state.startswith(("IDLE", "DOWN", "MAINT", "RESERVED")) and "COMPLETING" not in self.state
 
     def reason_with(self, our_words: str) -> str:
-        """Returns the reason for a drain of ours, which keeps anybody else's words."""
+        """Returns the complete reason for a drain by the hook. Anybody else's words are kept, after "was:"."""
         theirs = "" if self.has_refusal_as_reason or self.reason == NO_REASON else self.their_words
-        # The next reboot replaces the whole reason if that still has Slurm's words from this one.
+        # The next reboot replaces the complete reason if that still has Slurm's words from this one.
         theirs = re.sub("reboot (issued|timed out)", r"reboot: \1", theirs)
         return f"{PREFIX}{our_words}{WAS if theirs else ''}{theirs}"

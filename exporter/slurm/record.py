@@ -8,13 +8,13 @@ from exporter.slurm.verdict import UNKNOWN, Mark, Untested, Verdict
 
 
 class DrainRecord(Struct, frozen=True):
-    """Why the hook drained the node, and what must happen before it returns."""
+    """Why the hook drained the node, and what must happen before it resumes."""
 
     cause: str  # the verdict's line, with its mark
     boots: frozenset[str] = frozenset()  # the ids of the boot in which the drain was last seen in place
-    has_ended: bool = False  # the daemon has accounted for the fault, and has since called the node healthy
+    has_ended: bool = False  # the daemon saw the fault end, and has since reported the node healthy
     untested: Untested = {}
-    last_counted: str | None = None  # the id of the daemon's last drain that adds nothing more to `untested`
+    last_counted: str | None = None  # the id of the daemon's last drain that is already included in `untested`
     was_put_back: bool = False  # Slurm dropped the drain in a reboot, and may have sent jobs before it was back
     is_taken_over: bool = False  # somebody has given the drain a reason of their own
 
@@ -25,6 +25,7 @@ class DrainRecord(Struct, frozen=True):
 
     @property
     def is_for_a_fault(self) -> bool:
+        """Returns True if the node was drained for a fault, and not for an unknown verdict."""
         return not self.cause.startswith(UNKNOWN)
 
     @property
@@ -33,9 +34,11 @@ class DrainRecord(Struct, frozen=True):
         return all(ending == "acknowledged" for ending in self.untested.values())
 
     def is_from_earlier_boot(self, boots: frozenset[str]) -> bool:
+        """Returns True if the drain has not been seen in Slurm during the boot that has these ids."""
         return not (self.boots and boots <= self.boots)
 
     def seen_in(self, boots: frozenset[str]) -> "DrainRecord":
+        """Returns the record, marked as seen in Slurm during the boot that has these ids."""
         return replace(self, boots=boots if self.is_from_earlier_boot(boots) else self.boots)
 
     def updated(self, verdict: Verdict) -> "DrainRecord":
@@ -49,6 +52,7 @@ class DrainRecord(Struct, frozen=True):
         return replace(record, has_ended=verdict.accounts_for(drained_for))
 
     def _with_endings(self, verdict: Verdict) -> "DrainRecord":
+        """Returns the record with the GPUs to be tested for each of the daemon's drains that has newly ended."""
         ended = [drain for drain in verdict.drains if not drain["is_open"]]
         ids, mark, untested = [drain["id"] for drain in ended], Mark.find(self.cause), dict(self.untested)
         is_known = mark is not None and any(drain["id"] == mark.drain for drain in verdict.drains)
@@ -63,7 +67,7 @@ class DrainRecord(Struct, frozen=True):
         return replace(self, untested=untested, last_counted=ids[-1] if ids else "")
 
     def _endings_not_listed(self, verdict: Verdict) -> Untested:
-        """Returns what is owed for a drain that the daemon does not list: a forgotten one, or an earlier release's."""
+        """Returns the `untested` entries for a drain that the daemon has forgotten, or that an older release made."""
         if Mark.find(self.cause):
             return {"forgotten": "silenced"}
         if verdict.health == "sick" and verdict.accounts_for(self.cause):

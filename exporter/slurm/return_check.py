@@ -1,7 +1,11 @@
-"""Chooses, starts and reads the test that a node must pass before it returns.
+"""Chooses, starts and reads the RETURN_CHECK, the test that a node must pass before it resumes.
 
 One file in STATE_DIR says which boot and drain the test is for. It is named status.running, and is then renamed to
-status.CODE or status.timeout, which needs no room on the disk. Removing it stops the test and voids its result.
+status.CODE or status.timeout, which works on a full disk. Removing it stops the test and discards its result.
+
+The test shares slurmd's cgroup and limits. It survives a restart of slurmd under Slurm's own unit, which has
+KillMode=process, and the hook starts it again if it is killed. The hook cannot see maintenance reservations, suspended
+jobs or work outside Slurm, so the test starts in spite of them.
 """
 
 import fcntl
@@ -25,13 +29,15 @@ MAX_OUTPUT_BYTES = 1 << 20
 KILL_AFTER_SECONDS = 10
 POLL_SECONDS = 0.5
 AGFHC_FOLDER = "/opt/amd/agfhc"
-# With any code but 0 and these, dcgmi has not run its diagnostic. The last two mean that a GPU is lost or stuck.
+# The exit codes of dcgmi for a failed diagnostic. 237 and 238 mean that a GPU is lost or stuck. Any other code but 0
+# means that the diagnostic did not run, for example because there is no host engine.
 DCGMI_FAILURES = ("205", "226", "237", "238")
+# The shell's codes for a command that it cannot start. AGFHC has no code of its own for that.
 CANNOT_EXECUTE = ("126", "127")
 
 
 def command_for(settings: Settings, verdict: Verdict) -> str:
-    """Returns RETURN_CHECK, or else the diagnostic of the node's GPUs if that is installed, or else nothing."""
+    """Returns RETURN_CHECK if it is set, or else the vendor's diagnostic if installed, or else an empty string."""
     if settings.return_check:
         return settings.return_check
     gpus = verdict.document["node"]["gpus"] if verdict.document else []
@@ -48,7 +54,7 @@ def command_for(settings: Settings, verdict: Verdict) -> str:
 
 def read_check(folder: Path) -> Check:
     """Returns the state of the check that was last started."""
-    # The lock is tried first, since a check renames its file before it lets go.
+    # The lock is tried first, since a check renames its file before it releases the lock.
     is_alive = False
     with suppress(FileNotFoundError), (folder / "check.lock").open("rb") as lock:
         is_alive = not _try_lock(lock)
@@ -94,7 +100,10 @@ def _try_lock(file: IO[bytes]) -> bool:
 
 
 def _detach_and_run(command: str, settings: Settings, lock: int) -> NoReturn:
-    """Runs in a child of the hook. The process that is left has the lock as its stdin, and nothing else open."""
+    """Starts the check in a new session, and exits. It must be called in a forked child of the hook.
+
+    The process that supervises the check has the lock file as its stdin, and no other file of the hook's.
+    """
     try:
         os.setsid()
         os.dup2(lock, 0)
@@ -109,7 +118,10 @@ def _detach_and_run(command: str, settings: Settings, lock: int) -> NoReturn:
 
 
 def _supervise(command: str, settings: Settings) -> None:
-    """Runs the check to its end. `timeout` holds the lock too, and the command does not, as it may start a daemon."""
+    """Runs the check, kills whatever it leaves in its session, and records the result in the status file's name.
+
+    `timeout` inherits the lock. The command does not, because it may start a daemon that would keep the lock.
+    """
     running, seconds, started = Path("status.running"), settings.return_check_seconds, time.monotonic()
     process = subprocess.Popen(
         ["timeout", "-k", str(KILL_AFTER_SECONDS), str(seconds), "sh", "-c", f"exec </dev/null; {command}"],
@@ -141,7 +153,7 @@ def _supervise(command: str, settings: Settings) -> None:
 
 
 def _keep_output(output: IO[bytes]) -> None:
-    """Keeps the first MiB. The rest is read too, so that the command never blocks on its output."""
+    """Copies the first MiB of the check's output to a file, and discards the rest so that the check never blocks."""
     room = MAX_OUTPUT_BYTES
     with suppress(OSError), Path("output").open("wb", buffering=0) as file:
         while room > 0 and (chunk := os.read(output.fileno(), min(room, 1 << 16))):

@@ -19,12 +19,12 @@ DEFAULTS = {
     "URL": "",
     "CLIENT_CERT": "",
     "SOCKET": "",
-    "EXPORTER": "",  # only the shims use it
+    "EXPORTER": "",  # only the scripts in deploy/slurm use it
     "SCONTROL": "scontrol",
     "LOGGER": "logger",
     "NODE": "",
 }
-# The form that each of these must have, and the same in words.
+# The pattern that each of these settings must match, and its description for an error message.
 FORMS = {
     "DRY_RUN": ("[01]", "0 or 1"),
     "WAIT": ("[0-9]{1,8}", "a number of seconds"),
@@ -42,7 +42,7 @@ EXPANSION = re.compile(
     rf"\\(?P<escaped>[$`\"\\\n])|\$(?P<bare>{NAME})|\$\{{(?P<braced>{NAME})(?::?-(?P<default>[^}}$`]*))?\}}"
     r"|(?P<refused>`|\$[({0-9@*#?$!-])"
 )
-# What lies between these may not be meant for this node, or may not be meant at all.
+# Assignments inside a shell block are skipped, because the block's condition is not evaluated.
 BLOCK_STARTS = ("if", "case", "for", "while", "until", "{", "(")
 BLOCK_ENDS = ("fi", "esac", "done", "}", ")")
 
@@ -114,7 +114,7 @@ def load_settings(environment: Mapping[str, str]) -> Settings:
 
 
 class Assignments:
-    """The variables that a file sets, over those of the environment. A line with a mistake sets nothing."""
+    """The variables that a settings file sets, on top of the environment. A line with a mistake sets nothing."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.variables = {"PATH": DEFAULT_PATH, "HOSTNAME": socket.gethostname(), **environment}
@@ -122,6 +122,7 @@ class Assignments:
         self.mistakes: list[str] = []
 
     def read(self, text: str) -> None:
+        """Applies each assignment in the text. Shell blocks, such as `if`, are skipped and listed as mistakes."""
         depth = 0
         for line_number, words in _commands(text):
             starts = [word for word in words if word in BLOCK_STARTS]
@@ -211,13 +212,13 @@ def _expanded(name: str, value: str, variables: Mapping[str, str]) -> str:
 
 
 def _refuse_if_misspelt(name: str, text: str, *, is_exported: bool) -> None:
-    """Refuses a name that is near a setting's, unless the file uses it as a variable of its own."""
+    """Raises MistakeError for a name that resembles a setting's, unless the file uses it as a variable of its own."""
     if name in DEFAULTS or name in ALWAYS_EXPORTED or re.search(rf"\$\{{?{name}\b", text):
         return
     # It is imported only here, to keep a Prolog quick.
     from difflib import get_close_matches
 
-    # An exported variable is often meant for the return check, and is easily near one of the short names.
+    # An exported variable is often meant for the RETURN_CHECK, and can easily resemble one of the short names.
     names = [known for known in DEFAULTS if "_" in known or known == name.upper() or not is_exported]
     cutoff = 0.5 if name.upper().startswith(("RETURN", "DRY", "ON_UN")) else 0.8
     if nearest := get_close_matches(name.upper(), names, n=1, cutoff=cutoff):

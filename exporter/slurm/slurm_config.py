@@ -8,16 +8,17 @@ from pathlib import Path
 MAX_INCLUDE_DEPTH = 3
 MAX_NAMES = 100_000
 DEVICE_FILE = re.compile(r"nvidia[0-9]+|renderD[0-9]+")
-# The values of AutoDetect whose numbers the daemon can follow; see `owners.ownership.device_places`.
+# The values of AutoDetect whose numbering the daemon understands; see `owners.ownership.device_places`.
 DETECTIONS = ("nvml", "nvidia", "rsmi", "full")
 DRM_FOLDER = Path("/sys/class/drm")
 
 
 def gpu_names(numbers: list[int], slurm_conf: Path, node: str) -> list[str]:
-    """Returns a name that the daemon knows for each number of SLURM_JOB_GPUS.
+    """Returns a device name that the daemon knows for each number in SLURM_JOB_GPUS.
 
-    A number is a position in Slurm's list of the node's GPUs. That list is in the library's order with AutoDetect,
-    and otherwise in the order of gres.conf. Where gres.conf does not say, `owners.prolog_numbering` decides.
+    A number is a position in Slurm's list of the node's GPUs. With AutoDetect=nvml, rsmi or full, GPU 2 has index 2, or
+    on AMD is the third GPU or partition on the PCI bus. With AutoDetect=nvidia it is /dev/nvidia2. Without AutoDetect
+    it is the third File in gres.conf. Where gres.conf does not say, `owners.prolog_numbering` decides.
     """
     default_detection, detection, devices = "", "", []
     for line in _lines(slurm_conf.with_name("gres.conf")):
@@ -41,7 +42,7 @@ def runs_prolog_without_a_step(slurm_conf: Path) -> bool:
     for line in _lines(slurm_conf):
         if match := re.match(r'prologflags\s*=\s*"?([\w,]*)', line.lower()):
             flags = set(match[1].split(","))
-    # Each of the further flags implies the first of its set.
+    # DeferBatch and ForceRequeueOnFail imply Alloc. RunInJob and X11 imply Contain.
     has_alloc = bool(flags & {"alloc", "deferbatch", "forcerequeueonfail"})
     return has_alloc and not flags & {"contain", "runinjob", "x11"}
 
@@ -69,7 +70,7 @@ def _devices(fields: dict[str, str]) -> list[str]:
     if "multiplefiles" not in fields:
         return [_device_name(path) for path in expand(fields.get("file", ""))]
     paths = expand(fields["multiplefiles"])
-    # A MIG instance lists its whole card too. Its own file matches no GPU, so the check `owners` reports it.
+    # A MIG instance also lists its parent card. Its own file matches no GPU, so the check `owners` reports it.
     names = [Path(path).name for path in paths if "nvidia-cap" in path] or [_device_name(path) for path in paths]
     return [next(filter(None, names), "")]
 

@@ -8,20 +8,24 @@ from exporter.app.health_line import STYLES, status_of
 from exporter.slurm import old_marks
 
 MARK = re.compile(r"\[([0-9a-f]{6})([0-9a-f]{4})([0-9a-f]{2})\]")
-# `sinfo -R` shows the time, and the serial is in `health`.
+# These details are left out to keep a reason short. `sinfo -R` shows the time, and `health` shows the serial.
 DETAILS = re.compile(r" \(serial [^)]*\)|, since [-0-9: ]+ UTC")
 UNKNOWN = "unknown: "
-# Stands for a drain that the daemon has not numbered. Only a person ends it.
+# Stands in for a drain to which the daemon has given no id. Only a person can resume such a node.
 UNNUMBERED: dict[str, Any] = {"id": "000000", "is_settled_by_reboot": False}
-Untested = dict[str, str]  # by GPU: whether its fault was "silenced" or "acknowledged"
+# The GPUs that need a test. Each is "acknowledged" if an `ack` ended its fault, and otherwise "silenced".
+Untested = dict[str, str]
 
 
 class Mark(NamedTuple):
-    """The id at the end of a reason. It says what must be seen before the node returns."""
+    """The id at the end of a drain's reason, such as [3a7eb0b72702].
+
+    It lets the hook tell a repaired node from one whose daemon has only lost its state file.
+    """
 
     drain: str  # the daemon's id of the drain
     boot: str  # four digits of the boot's checksum
-    gpu_count: int  # that a later boot must show, if the daemon has forgotten the drain; 0 if no reboot will do
+    gpu_count: int  # how many GPUs a later boot must have if the daemon forgets the drain; 0 if a reboot is not enough
 
     def __str__(self) -> str:
         return f"[{self.drain}{self.boot}{self.gpu_count:02x}]"
@@ -69,7 +73,7 @@ class Verdict(NamedTuple):
 
     @property
     def unconfirmed(self) -> str:
-        """Returns a line on the first fault that is in view and not yet confirmed, or an empty string."""
+        """Returns a line that describes the first fault that is seen but not yet confirmed, or an empty string."""
         for fault in self.document.get("pending", []):
             subject = f"GPU {fault['gpu']}" if fault["gpu"] else "The node"
             reason = f"not yet confirmed: {fault['name']}: {subject}: {fault['evidence']}"
@@ -78,13 +82,14 @@ class Verdict(NamedTuple):
 
     @property
     def healthy_since(self) -> str:
-        """Returns a token that changes with each boot and each drain. A return check's pass is void once it does."""
+        """Returns a token that changes with each boot and each drain. A passed check counts only until it changes."""
         return f"[{self.boot_checksum}@{self.drains[-1]['id'] if self.drains else 0}]"
 
     def accounts_for(self, drained_for: str) -> bool:
-        """Returns True if the daemon has the fault that this reason names, or has seen it end, or a reboot settled it.
+        """Returns True if the daemon still knows the drain that this Slurm reason names, or a reboot has ended it.
 
-        A healthy verdict alone proves no repair, since the daemon may have lost its state file.
+        A healthy verdict alone proves no repair, since the daemon may have lost its state file. A reboot counts only if
+        all the GPUs are present after it.
         """
         if drained_for.startswith(UNKNOWN) or not drained_for:
             return True
@@ -96,7 +101,7 @@ class Verdict(NamedTuple):
         return has_rebooted and 0 < mark.gpu_count <= len(self.document["node"]["gpus"])
 
     def mark(self, drained_for: str) -> Mark:
-        """Returns the mark for a sick node. An earlier fault that is not accounted for stays in it."""
+        """Returns the id for the reason of a faulty node. It keeps naming an earlier drain that the daemon has lost."""
         drain = self.drains[-1] if self.drains else UNNUMBERED
         gpu_count = min(len(self.document["node"]["gpus"]), 255) if drain["is_settled_by_reboot"] else 0
         boot = self.boot_checksum[:4] or "0000"

@@ -120,7 +120,7 @@ def test_fault_drain_reboot_with_the_gpu_missing_repair_failed_test_passed_test_
 
     dcgmi.exit_with(DCGMI_FAILED)
     cluster.boot(while_off=fit_a_new_card)
-    failed = cluster.wait_for("IDLE+DRAIN", "gpunode: failed: the return check exited 226 | ")
+    failed = cluster.wait_for("IDLE+DRAIN", "gpunode: failed: the RETURN_CHECK exited 226 | ")
     assert f"GPU {lost}" in failed
     assert cluster.after_a_whole_check() == ("IDLE+DRAIN", failed)
 
@@ -142,14 +142,14 @@ def test_a_sites_own_check_that_times_out_keeps_the_node_drained(node, cluster):
     cluster.wait_for("IDLE+DRAIN", XID)
     waiting = cluster.submit("waiting")
     node.call("ack", "--all", node.configure())
-    failed = cluster.wait_for("IDLE+DRAIN", "gpunode: failed: the return check timed out")
+    failed = cluster.wait_for("IDLE+DRAIN", "gpunode: failed: the RETURN_CHECK timed out")
     assert cluster.after_a_whole_check() == ("IDLE+DRAIN", failed)
     assert not waiting.exists()
 
 
 @pytest.mark.parametrize(
     ("suite", "why"),
-    [(OLDEST, "no return check is installed"), (STABLE, "cannot run"), (NEWEST, "no return check is installed")],
+    [(OLDEST, "no RETURN_CHECK is installed"), (STABLE, "cannot run"), (NEWEST, "no return check is installed")],
 )
 def test_with_no_diagnostic_the_reason_gives_a_command_that_resumes_the_node_for_good(node, cluster, why):
     if why == "cannot run":
@@ -388,7 +388,7 @@ def test_an_upgrade_takes_over_what_the_shell_hook_left(node, cluster, old_relea
         reason = cluster.wait_for("IDLE+DRAIN", "gpunode: testing: ")
     if left == "a failed check":
         check.exit_with(1)
-        reason = cluster.wait_for("IDLE+DRAIN", "gpunode: failed: the return check exited 1")
+        reason = cluster.wait_for("IDLE+DRAIN", "gpunode: failed: the RETURN_CHECK exited 1")
         check.keep_running()
 
     cluster.daemon.stop()

@@ -34,8 +34,8 @@ def test_a_total_that_was_not_measured_is_not_given_as_zero():
     [
         ((HOT, FELL), f"The hardware failed during job 4711: GPU {GPU} fell off the bus."),
         ((JobFinding("rdma_port_down", "", "drain"),), "failed during job 4711: the node has an RDMA port down."),
-        ((HOT,), f"on this node, but GPU {GPU} is slowed down by heat, which is only watched"),
-        ((), "No new hardware fault was seen for job 4711 on this node, which says nothing about any other node"),
+        ((HOT,), f"on this node, but GPU {GPU} is slowed down by heat, which does not drain the node"),
+        ((), "No new hardware fault was seen for job 4711 on this node. If it also ran on other nodes"),
     ],
 )
 def test_only_a_finding_that_drains_blames_the_hardware(findings, words):

@@ -208,7 +208,7 @@ def test_the_default_is_a_dry_run_that_affects_no_node_or_job(daemon, hook):
     assert hook.after() == DRAINED
     hook.settings["RETURN_CHECK"] = f"touch {hook.folder}/ran"
     assert hook.after() == DRAINED
-    assert "would return n1 once this has passed: touch" in hook.said
+    assert "would resume n1 once this has passed: touch" in hook.said
     assert {file.stem for file in hook.state_dir.iterdir()} == {"dry-run"}
 
 
@@ -333,7 +333,7 @@ def test_a_drain_whose_reason_slurm_replaced_is_ours_again_once_the_node_registe
     hook.set_node("IDLE+DRAIN", MISSING_GRES)
     assert hook.after()[1].startswith("gpunode: testing: ")
     hook.wait_for_check()
-    assert hook.after()[1].startswith("gpunode: failed: the return check exited 3 | reboot: gpu_missing")
+    assert hook.after()[1].startswith("gpunode: failed: the RETURN_CHECK exited 3 | reboot: gpu_missing")
 
 
 @pytest.mark.parametrize(

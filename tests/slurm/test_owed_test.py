@@ -8,7 +8,7 @@ from tests.rigs.simulated_node import SimulatedNode
 from tests.rigs.slurm_hook import FAULT, IN_SERVICE
 
 HOW_TO_RESUME = "To resume: scontrol update NodeName=n1 State=RESUME"
-UNTESTED = ("IDLE+DRAIN", f"gpunode: untested: no return check is installed. {HOW_TO_RESUME} | {FAULT}")
+UNTESTED = ("IDLE+DRAIN", f"gpunode: untested: no RETURN_CHECK is installed. {HOW_TO_RESUME} | {FAULT}")
 
 
 def install(hook, name, code):
@@ -21,7 +21,7 @@ def after_a_check(hook):
     return hook.after()
 
 
-@pytest.mark.parametrize(("code", "words"), [(0, None), (226, "failed: the return check exited 226"), (205, "failed")])
+@pytest.mark.parametrize(("code", "words"), [(0, None), (226, "failed: the RETURN_CHECK exited 226"), (205, "failed")])
 def test_dcgmi_is_the_default_test_after_a_reboot(daemon, hook, drain, code, words):
     install(hook, "dcgmi", code)
     drain()
@@ -39,7 +39,7 @@ def test_agfhc_is_the_default_on_amd(daemon, hook):
     node.read()
     assert hook.after()[0] == "IDLE+DRAIN"
     node.reboot()
-    assert after_a_check(hook)[1].startswith("gpunode: failed: the return check exited 1")
+    assert after_a_check(hook)[1].startswith("gpunode: failed: the RETURN_CHECK exited 1")
     assert (hook.folder / "arguments").read_text().startswith("-r all_lvl5")
 
 

@@ -11,7 +11,7 @@ from tests.rigs.exporter import eventually
 from tests.rigs.files import put
 from tests.rigs.slurm_hook import FAULT, IN_SERVICE, OURS
 
-TESTING = ("IDLE+DRAIN", f"gpunode: testing: the return check is running | {FAULT}")
+TESTING = ("IDLE+DRAIN", f"gpunode: testing: the RETURN_CHECK is running | {FAULT}")
 
 
 class Diagnostic:
@@ -67,7 +67,7 @@ def test_it_starts_once_outlives_the_hook_and_its_pass_serves_one_return(daemon,
 
 
 def test_a_failure_is_in_the_reason_and_stands_until_a_reboot_or_a_new_drain(daemon, hook, drain, diagnostic):
-    failed = ("IDLE+DRAIN", f"gpunode: failed: the return check exited 226 | {FAULT} | was: firmware")
+    failed = ("IDLE+DRAIN", f"gpunode: failed: the RETURN_CHECK exited 226 | {FAULT} | was: firmware")
     diagnostic.set("echo GPU 3 failed >&2; exit 226")
     hook.set_node("IDLE+DRAIN", f"{hook.reason} | was: firmware")
     for starts, steps in enumerate([[], [daemon.node.reboot], [drain, daemon.reset]], 1):
@@ -95,7 +95,7 @@ def test_only_exit_0_in_time_is_a_pass(hook, diagnostic, command, seconds, words
     hook.settings["RETURN_CHECK_TIMEOUT"] = seconds
     hook.run()
     hook.wait_for_check()
-    assert hook.after() == ("IDLE+DRAIN", f"gpunode: failed: the return check {words} | {FAULT}")
+    assert hook.after() == ("IDLE+DRAIN", f"gpunode: failed: the RETURN_CHECK {words} | {FAULT}")
     eventually(lambda: not any(map(is_alive, diagnostic.pids)))
 
 
@@ -137,7 +137,7 @@ def test_a_node_that_stays_down_says_that_it_has_passed(hook, diagnostic):
     hook.set_node("DOWN+DRAIN", f"{hook.reason} : reboot issued")
     hook.run()
     diagnostic.end(0)
-    assert hook.after() == ("DOWN", f"gpunode: passed: the return check exited 0 | {FAULT}")
+    assert hook.after() == ("DOWN", f"gpunode: passed: the RETURN_CHECK exited 0 | {FAULT}")
 
 
 def test_without_a_verdict_it_runs_on_and_its_pass_waits(daemon, hook, diagnostic):
@@ -232,7 +232,7 @@ def test_a_check_that_fills_the_disk_keeps_its_result_and_the_next_waits_for_roo
     diagnostic.set("cat /dev/zero >junk; head -c 200000 /dev/zero; exit 205")
     hook.run()
     hook.wait_for_check()
-    assert hook.after()[1].startswith("gpunode: failed: the return check exited 205")
+    assert hook.after()[1].startswith("gpunode: failed: the RETURN_CHECK exited 205")
     # Removing the old result frees a page, which another program takes at once.
     space.shell(f"cd {hook.state_dir}; rm status.*; cat /dev/zero >more || true")
     assert hook.after()[1].startswith("gpunode: untested: cannot write to STATE_DIR")

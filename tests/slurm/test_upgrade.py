@@ -42,7 +42,7 @@ def test_its_drain_is_tested_once_the_fault_has_ended(daemon, hook, is_seen_whil
     daemon.reset()
     hook.run()
     hook.wait_for_check()
-    assert hook.after()[1].startswith("gpunode: failed: the return check exited 7 | reset: xid_serious")
+    assert hook.after()[1].startswith("gpunode: failed: the RETURN_CHECK exited 7 | reset: xid_serious")
 
 
 @pytest.mark.parametrize("false_alarm", [False, True])
@@ -66,16 +66,15 @@ def test_its_drain_stands_while_the_daemon_has_forgotten_the_fault(daemon, hook,
 @pytest.mark.parametrize(("status", "words"), [("226", "exited 226"), ("timeout", "timed out")])
 def test_its_failed_check_stands(daemon, hook, cause, status, words):
     leave_a_check(daemon, hook, cause, status)
-    assert hook.after() == hook.after() == ("IDLE+DRAIN", f"gpunode: failed: the return check {words} | {cause}")
+    assert hook.after() == hook.after() == ("IDLE+DRAIN", f"gpunode: failed: the RETURN_CHECK {words} | {cause}")
     assert not (hook.folder / "ran").exists()
 
 
 def test_its_running_check_goes_on_and_its_pass_counts(daemon, hook, cause):
     leave_a_check(daemon, hook, cause, "running")
-    before = hook.node
     with (hook.state_dir / "check.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        assert hook.after() == before
+        assert hook.after() == ("IDLE+DRAIN", f"gpunode: testing: the RETURN_CHECK is running | {cause}")
         (hook.state_dir / "status.running").rename(hook.state_dir / "status.0")
     assert hook.after() == IN_SERVICE
     assert not (hook.folder / "ran").exists()

@@ -1,4 +1,4 @@
-"""A process's owner, from its cgroups. Its command line and its environment are never read."""
+"""Finds a process's owner from its cgroups. Its command line and its environment are never read."""
 
 import pwd
 import re

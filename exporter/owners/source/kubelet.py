@@ -57,7 +57,7 @@ class KubeletSource:
             reply = _reply_class()
         except ImportError:
             raise SourceError("no_library", "install the exporter with its kubelet extra") from None
-        # gRPC's own message buries these two causes.
+        # gRPC's own error message does not make these two causes clear.
         if not os.access(self._socket, os.W_OK):
             cause = "permission denied" if os.path.lexists(self._socket) else "it does not exist, or cannot be seen"
             raise SourceError("error", f"{self._socket}: {cause}")
@@ -67,7 +67,7 @@ class KubeletSource:
             "default_authority": "localhost",
         }
         with grpc.insecure_channel(
-            f"unix:{self._socket}", [(f"grpc.{key}", it) for key, it in options.items()]
+            f"unix:{self._socket}", [(f"grpc.{key}", value) for key, value in options.items()]
         ) as channel:
             try:
                 return channel.unary_unary(METHOD, response_deserializer=reply.FromString)(b"", timeout=self._seconds)
@@ -77,7 +77,7 @@ class KubeletSource:
                 ) from None
 
     def _device(self, name: str) -> str:
-        """AMD names its further partitions by platform device."""
+        """Returns the render node for an AMD partition that is named by its platform device, or else the same name."""
         if xcp := re.fullmatch(r"amdgpu_xcp[_.]([0-9]+)", name):
             nodes = Path(self._sysfs, "devices/platform").glob(f"amdgpu_xcp[_.]{xcp[1]}/drm/renderD*")
             return next((node.name for node in nodes), name)
@@ -102,7 +102,10 @@ def _text(value: bytes) -> str:
 
 
 def _reply_class() -> Any:
-    """Strings are declared as bytes, so that one bad name does not spoil the whole reply."""
+    """Returns the protobuf class of the kubelet's reply.
+
+    Strings are declared as bytes, so that one name with invalid UTF-8 does not make the complete reply unreadable.
+    """
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     kinds = descriptor_pb2.FieldDescriptorProto

@@ -1,4 +1,9 @@
-"""The files that Slurm prologs write for dcgm-exporter (job ids, one a line), Jobstats (`JOBID UID`) and AMD (JSON)."""
+"""Reads the files that a site's Slurm Prolog writes for another exporter, one for each GPU.
+
+For dcgm-exporter, a file is named `2`, `2.1` for a MIG instance, or by UUID, and has one job id on each line. For
+Jobstats, it is named `2` or by UUID, and has `JOBID UID`. For AMD's exporter, it is named `2` or by a render minor such
+as `130`, and has JSON with SLURM_JOB_ID, SLURM_JOB_USER and SLURM_JOB_PARTITION.
+"""
 
 import re
 import time

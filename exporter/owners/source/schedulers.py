@@ -13,7 +13,7 @@ from exporter.owners.source.slurm_cgroups import running_jobs
 
 
 class SchedulerSource:
-    """Gives current allocations from one worker, for a caller that cannot wait for the next survey."""
+    """Reads the current allocations in one worker, for a caller that cannot wait for the next survey."""
 
     def __init__(self, config: Config) -> None:
         self._config = config

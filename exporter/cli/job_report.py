@@ -1,4 +1,7 @@
-"""Tells the daemon that a Slurm job starts or ends. Nothing here fails the hook, and only an Epilog waits."""
+"""Tells the daemon that a Slurm job starts or ends. Nothing here fails the hook, and only an Epilog waits.
+
+If the daemon is down during the Prolog, it later finds the job from its processes only, and without its account.
+"""
 
 import socket
 from contextlib import suppress

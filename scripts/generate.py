@@ -3,6 +3,7 @@
 With --check, it only lists the files that are out of date.
 """
 
+import argparse
 import json
 import re
 import sys
@@ -15,6 +16,7 @@ from msgspec import inspect, to_builtins
 from exporter import __version__
 from exporter.app.features import CHECKS, COLLECTORS
 from exporter.app.page import COLLECTOR_UP
+from exporter.cli.main import COMMANDS
 from exporter.compat import amd, amd_devices, dcgm, dcgm_4_9_fields
 from exporter.config import Config
 from exporter.data_path.device_messages import EVENTS as DEVICE_EVENTS
@@ -22,6 +24,7 @@ from exporter.gpus.nvidia.xids import XIDS
 from exporter.gpus.vendors import VENDORS
 from exporter.health.rules import RULES
 from exporter.health.rules.shared import STEP_OF_ACTION
+from exporter.jit_cache.kinds import KINDS
 
 ROOT = Path(__file__).resolve().parents[1]
 BEGIN = "<!-- The rest of this page is written by scripts/generate.py. -->"
@@ -102,6 +105,57 @@ def config_reference():
             for key in section.type.fields
         )
         yield f"## {section.name}\n\n" + table(["Key", "Type", "Default", "Meaning"], rows)
+
+
+def command_reference():
+    yield "## Every command\n"
+    for name, command in COMMANDS.items():
+        parser = argparse.ArgumentParser(add_help=False)
+        for add_flags in command.flag_groups:
+            add_flags(parser)
+        # argparse has no public list of a parser's arguments.
+        rows = [
+            [f"`{argument_usage(action)}`", with_flags_as_code(action.help % vars(action))]
+            for action in parser._actions
+        ]
+        text = with_flags_as_code(f"{command.description}\n\nExit codes: {command.exit_codes}")
+        yield f"### {name}\n\n{text}\n\n" + table(["Argument", "Meaning"], rows)
+
+
+def argument_usage(action):
+    """Returns an argument as it is typed, such as `--output FILE`."""
+    if not action.option_strings:
+        return action.metavar
+    flag = action.option_strings[0]
+    if action.nargs == 0:
+        return flag
+    if action.choices:
+        return f"{flag} {'|'.join(action.choices)}"
+    return f"{flag} {action.metavar or action.dest.upper()}"
+
+
+def with_flags_as_code(text):
+    return re.sub(r"--[a-z-]+", r"`\g<0>`", text)
+
+
+def cache_reference():
+    rows = []
+    for name, kind in KINDS.items():
+        places = [
+            re.sub(r"\{([A-Z_]+)\}", r"$\1", place).format(home="~", tmp="$TMPDIR", user="$USER")
+            for place in kind.places
+        ]
+        switches = []
+        for switch in (*kind.switches, *kind.borrowed_switches):
+            switches += switch.names
+        rows.append(
+            [
+                f"`{name}`",
+                ", else ".join(f"`{place}`" for place in places),
+                ", ".join(f"`{switch}`" for switch in switches),
+            ]
+        )
+    yield "## The caches that are checked\n\n" + table(["Kind", "Location", "Variables that can turn it off"], rows)
 
 
 def check_reference():
@@ -232,6 +286,8 @@ def main():
         alerts_with_next_steps(),
         page("reference/metrics.md", metric_reference()),
         page("reference/configuration.md", config_reference()),
+        page("reference/commands.md", command_reference()),
+        page("guides/jit-caches.md", cache_reference()),
         page("reference/checks.md", check_reference()),
         page("reference/findings.md", finding_reference()),
         page("reference/events.md", event_reference()),

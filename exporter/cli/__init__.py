@@ -1,1 +1,1 @@
-"""One module for each command: flags in, text out."""
+"""The command line. Each command has a module with a `run` function, which returns the exit code."""

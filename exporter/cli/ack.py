@@ -1,4 +1,4 @@
-"""Acknowledges findings, which ends them."""
+"""The `ack` command, which clears findings."""
 
 import os
 from argparse import Namespace
@@ -13,7 +13,7 @@ def run(options: Namespace) -> int:
     sudo_user = inert(os.environ.get("SUDO_USER", ""))[:LONGEST_NAME] or None
     if options.removed:
         if not options.gpu or options.finding:
-            options.parser.error("--removed takes an address, and no --finding")
+            options.parser.error("--removed needs an address, and cannot be combined with --finding")
         return send(options, Removed(options.gpu, options.note, sudo_user))
     if bool(options.gpu or options.finding) == options.all:
         options.parser.error("name a GPU or a --finding, or else give --all")

@@ -1,4 +1,4 @@
-"""What asking the daemon over HTTP and over its socket have in common: the failure, and trying again."""
+"""The error and the retry loop that the HTTP client and the control socket client share."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,10 @@ class NoAnswer(Exception):
 
 
 def ask_until(ask_once: Callable[[float], T], is_settled: Callable[[T], bool], seconds: float) -> T:
-    """Asks until the answer is settled or the time is up. Each try is given the time that is left, and 2 s at least."""
+    """Calls `ask_once` until `is_settled` accepts its answer or the time is up, and returns the last answer.
+
+    Each call gets the remaining time as its timeout, but at least 2 s.
+    """
     give_up_at = time.monotonic() + seconds
     while True:
         answer = ask_once(max(give_up_at - time.monotonic(), TIMEOUT_SECONDS))

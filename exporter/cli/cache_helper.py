@@ -1,4 +1,4 @@
-"""The privileged helper. It opens no socket and takes no request: it only writes its report."""
+"""The `cache-helper` command. It runs as root, so it opens no socket and takes no request: it only writes a report."""
 
 import asyncio
 import os

@@ -27,9 +27,10 @@ class Moved(NamedTuple):
 
 @forking_allowed()
 def move_caches(config: Config, environment: Mapping[str, str], *, chosen_too: bool) -> Moved:
-    """Finds the variables that move each unusable cache to a usable folder.
+    """Creates a private folder for each unusable cache, and returns the variables that point the libraries to them.
 
-    Without `chosen_too`, a cache that a variable places is not even looked at, and a switch gets no remark.
+    Unless `chosen_too` is set, it skips caches that the user has placed with a variable, and does not mention caches
+    that are turned off.
     """
     caches = asyncio.run(_judge(config, environment, chosen_too=chosen_too))
     for problem in PROBLEMS:
@@ -40,14 +41,14 @@ def move_caches(config: Config, environment: Mapping[str, str], *, chosen_too: b
     status: Status = "ok"
     for cache in caches:
         if cache.move and cache.move.has_failed:
-            tell(f"{describe(cache)} stays where it is, as no place will do: {'; '.join(cache.move.objections)}.")
+            tell(f"{describe(cache)} was not moved, as no other folder is usable: {'; '.join(cache.move.objections)}.")
             status = "error"
         elif cache.move:
             for objection in cache.move.objections:
-                tell(f"Passing over a place, because {objection}.")
+                tell(f"Skipping a folder, because {objection}.")
             exports |= KINDS[cache.status.kind].exports(os.fsdecode(cache.move.folder))
         elif cache.status.blind:
-            tell(f"{describe(cache)} could not be judged: {BLIND_SPOTS[cache.status.blind][0]}.")
+            tell(f"{describe(cache)} could not be checked: {BLIND_SPOTS[cache.status.blind][0]}.")
             status = "unknown" if status == "ok" else status
     if exports:
         tell(f"Using {' '.join(f'{name}={value}' for name, value in exports.items())} instead.")

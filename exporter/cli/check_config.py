@@ -1,4 +1,4 @@
-"""Validates a config file, and prints the settings in effect as a file that gives the same ones."""
+"""The `check-config` command, which validates a config file and prints the settings in effect as YAML."""
 
 import sys
 from argparse import Namespace

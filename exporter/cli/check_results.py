@@ -18,7 +18,7 @@ def print_problems(results: Iterable[CheckResult]) -> None:
 
 
 def print_passed(results: Iterable[CheckResult]) -> None:
-    """A check that says the same of several targets gets one line."""
+    """Prints the checks that passed. Targets that have the same message share one line."""
     targets: dict[tuple[str, str], list[str]] = {}
     for result in results:
         if result.status == "ok":

@@ -1,4 +1,4 @@
-"""The incidents, every other check with its fix, and the node report."""
+"""The `doctor` command, which prints the incidents, every other check with its fix, and the node report."""
 
 import sys
 from argparse import Namespace
@@ -24,9 +24,7 @@ from exporter.doctor.readings import Host
 
 def run(options: Namespace) -> int:
     if options.url and any(vars(options)[name] for name in ("doctor.hub", "doctor.python", "models.paths", "demo")):
-        options.parser.error(
-            "--url shows the daemon's own checks, and goes with no --online, --python, --model or --demo"
-        )
+        options.parser.error("--url cannot be combined with --online, --python, --model or --demo")
     config = read_settings(options)
     if options.url:
         summary = _ask_daemon(options, config.doctor.deadline)
@@ -42,7 +40,7 @@ def run(options: Namespace) -> int:
 
 
 def _is_wanted(survey: Survey) -> bool:
-    """The cuFFT probe takes GPU memory, so it is asked for with `jit-cache --probe`."""
+    """Returns False for the cuFFT probe, which uses GPU memory. `jit-cache --probe` runs that."""
     return not isinstance(survey, CufftSurvey)
 
 
@@ -51,7 +49,8 @@ def _ask_daemon(options: Namespace, seconds: float) -> Summary:
         return fetch_health(options, Summary, seconds)
     except NoAnswer as error:
         return Summary(
-            "unknown", [CheckResult("daemon", "", "unknown", str(error), "Check the address, and that it runs.")]
+            "unknown",
+            [CheckResult("daemon", "", "unknown", str(error), "Check --url, and that the daemon is running.")],
         )
 
 

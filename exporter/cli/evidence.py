@@ -1,4 +1,4 @@
-"""Writes what a vendor asks for with a return."""
+"""The `evidence` command, which writes a GPU's fault record to a file for an RMA."""
 
 import sys
 from argparse import Namespace

@@ -37,7 +37,7 @@ def run(options: Namespace) -> int:
 
 
 async def _fill_in_time(document: Document, config: Config, options: Namespace) -> bool:
-    """Says whether a signal stopped it."""
+    """Fills in the report within the time limit. Returns True if a signal interrupted it."""
     sampler = Sampler(config, for_a_person=True)
     work = asyncio.create_task(_fill(document, sampler, options))
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -45,9 +45,9 @@ async def _fill_in_time(document: Document, config: Config, options: Namespace) 
     try:
         await asyncio.wait_for(work, WORK_SECONDS)
     except asyncio.TimeoutError:
-        document.notes.append("It ran out of time, and the rest was left undone.")
+        document.notes.append("The report is incomplete, because it ran out of time.")
     except asyncio.CancelledError:
-        document.notes.append("It was interrupted, and the rest was left undone.")
+        document.notes.append("The report is incomplete, because it was interrupted.")
         return True
     finally:
         await sampler.close(GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""The daemon's verdict in one line. Schedulers run this often, so it imports little."""
+"""The `health` command, which prints the verdict in one line. Schedulers run it often, so it imports little."""
 
 from argparse import Namespace
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ QUICK_SECONDS = 0.16
 
 
 class Answer(NamedTuple):
-    """This is what one question to the daemon gave. `mark` ends the line for Slurm's hook."""
+    """The result of one request to the daemon. `mark` is the suffix that identifies the fault in a Slurm reason."""
 
     document: dict[str, Any]
     status: str
@@ -26,7 +26,7 @@ class Answer(NamedTuple):
 
 def run(options: Namespace) -> int:
     if options.drained_for is not None and (options.caller != "slurm" or options.json):
-        options.parser.error("--drained-for goes with --for slurm, and not with --json")
+        options.parser.error("--drained-for needs --for slurm, and cannot be combined with --json")
     if options.wait_seconds is None:
         answer = _ask(options, TIMEOUT_SECONDS, QUICK_SECONDS)
     else:

@@ -1,4 +1,4 @@
-"""Checks the caller's own JIT caches."""
+"""The `jit-cache` command, which checks the caller's own JIT caches."""
 
 import os
 import shlex
@@ -13,7 +13,7 @@ from exporter.core.check import STATUS_CODES
 
 def run(options: Namespace) -> int:
     if options.env and (options.json or options.probe):
-        options.parser.error("--env goes with neither --json nor --probe")
+        options.parser.error("--env cannot be combined with --json or --probe")
     config = read_settings(options)
     if options.env:
         return _print_exports(config)

@@ -1,4 +1,4 @@
-"""One reading, to stdout or to a file for node_exporter's textfile collector."""
+"""The `metrics` command, which writes one reading to stdout, or to a file for node_exporter's textfile collector."""
 
 import sys
 from argparse import Namespace

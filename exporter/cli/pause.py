@@ -1,4 +1,4 @@
-"""Has the daemon release the GPUs."""
+"""The `pause` command, which makes the daemon release the GPUs."""
 
 from argparse import Namespace
 

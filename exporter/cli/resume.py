@@ -1,4 +1,4 @@
-"""Ends a pause."""
+"""The `resume` command, which ends a pause."""
 
 from argparse import Namespace
 

@@ -1,4 +1,4 @@
-"""The settings in effect: the defaults, then the file, then the flags."""
+"""Combines the defaults, the config file and the flags. Each overrides the one before it."""
 
 from argparse import Namespace
 

@@ -1,4 +1,4 @@
-"""One screen for the person on call: the verdict, a row for each GPU, and each incident once."""
+"""The `status` command, which prints the verdict, a row for each GPU, and each incident."""
 
 import os
 import sys

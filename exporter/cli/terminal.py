@@ -17,7 +17,7 @@ def styled(text: str, style: str) -> str:
 
 
 def inert(text: str) -> str:
-    """Spells out whatever a terminal would act on."""
+    """Returns the text with unprintable characters escaped, so that it cannot control a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
@@ -27,7 +27,7 @@ def say(line: str = "") -> None:
 
 
 def print_json(document: object) -> None:
-    """JSON's own escapes stop at the ASCII controls, and a terminal also acts on those that follow DEL."""
+    """Prints a document as JSON. It also escapes DEL and the C1 controls, which JSON allows and terminals obey."""
     text = json.format(json.encode(document)).decode()
     sys.stdout.buffer.write(LATER_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n")
 

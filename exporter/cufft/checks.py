@@ -55,9 +55,10 @@ def is_sensitive(probe: Probe, config: Config) -> bool | None:
 
 @check("cufft_plan")
 def cufft_plan(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """A cuFFT plan with a primed cache is no slower than `cufft.slow_above`. With no recent time it is unknown.
+    """A cuFFT plan whose kernels are already cached takes no longer than `cufft.slow_above`.
 
-    On a busy node the daemon gives that as an advisory.
+    The result is unknown if no plan was timed recently. If that is because the node is busy, it does not affect the
+    daemon's overall status.
     """
     for probe in snapshot.find(Probes) or ():
         if probe.outcome == "failed":
@@ -100,7 +101,9 @@ def _timed(probe: Probe, seconds: float, snapshot: Snapshot, config: Config) -> 
         return _slow(probe, seconds, f"{message}. Over {config.cufft.slow_above * 1000:g} ms is slow", snapshot)
     if is_sensitive(probe, config) is False:
         suggestion = "Nothing needs fixing. A cufft.shape that is slow only with the cache off would test the cache."
-        return CheckResult.of("unknown", f"{message}, so this shape tests nothing", suggestion, advisory=True)
+        return CheckResult.of(
+            "unknown", f"{message}, so this shape cannot reveal a broken cache", suggestion, advisory=True
+        )
     return CheckResult.of("ok", message)
 
 
@@ -139,11 +142,11 @@ def _steps_left(*, cache_works: bool) -> list[str]:
 
 
 def _cache_state(probe: Probe) -> str:
-    """Returns a sentence, without its full stop, that says whether the probe's cache is sound."""
+    """Returns a sentence, without its full stop, that says whether the probe's cache has a problem."""
     if probe.cache_problems is None:
         return "That cache could not be checked"
     if not probe.cache_problems:
-        return "That cache is sound"
+        return "That cache is healthy"
     return "That cache " + ". It also ".join(PROBLEMS[problem].cause for problem in probe.cache_problems)
 
 

@@ -17,35 +17,37 @@ def per_probe(name: str, help: str, read: Callable[[Probe, Report], Values], by:
 
 
 class CufftCollector(FamilyCollector):
-    """The [cuFFT probe](../guides/jit-caches.md#the-cufft-probe), on one GPU of each model."""
+    """The [cuFFT probe](../guides/jit-caches.md) times a plan on one idle GPU of each model."""
 
     title = "cuFFT probe"
     families = (
         per_probe(
             "cufft_plan_duration_seconds",
-            "The first plan of a shape in a new process, with the cache warm or disabled. It is from the last probe, "
-            "and goes when one fails or after three intervals.",
+            "The time to make a cuFFT plan in a new process, with the JIT cache warm or disabled. The series is "
+            "removed when a probe fails, or after three intervals without a new time.",
             lambda probe, _: {"warm": probe.warm_seconds, "disabled": probe.disabled_seconds},
             by=("cache",),
         ),
         per_probe(
             "cufft_plan_slow_threshold_seconds",
-            "A warm plan that takes longer is slow (cufft.slow_above).",
+            "The time above which a plan with a warm cache counts as slow (cufft.slow_above).",
             lambda _, report: report.config.cufft.slow_above,
         ),
         per_probe(
             "cufft_probe_sensitive",
-            "1 if the plan is slow with the cache off. At 0, this shape tests nothing.",
+            "1 if the plan is slow with the cache off. If it is 0, cufft.shape cannot reveal a broken cache.",
             lambda probe, report: is_sensitive(probe, report.config),
         ),
         per_probe(
             "cufft_probe_outcome_info",
-            "How the last attempt ended: ok, skipped or failed, with the reason and the stage.",
+            "How the last cuFFT probe ended: ok, skipped or failed, with the reason and the stage.",
             lambda probe, _: {(probe.outcome, probe.reason, probe.stage): 1},
             by=("outcome", "reason", "stage"),
         ),
         per_probe(
-            "cufft_probe_failures_total", "Attempts that failed. A skip is no failure.", lambda probe, _: probe.failures
+            "cufft_probe_failures_total",
+            "cuFFT probes that failed. Skipped probes do not count.",
+            lambda probe, _: probe.failures,
         ),
         per_probe(
             "cufft_probe_last_success_timestamp_seconds",

@@ -1,6 +1,8 @@
 """Decides whether the probe may use a GPU.
 
-A context takes hundreds of megabytes, which can keep a job from starting. So any doubt is a reason to skip.
+A CUDA context takes hundreds of megabytes, which can keep a job from starting, so any doubt is a reason to skip. The
+probe skips a node with any Slurm job, and a GPU that the kubelet has given to a pod. A user's own job does not stop
+that user's probe, and neither do other jobs if CUDA_VISIBLE_DEVICES names the user's GPUs.
 """
 
 import asyncio
@@ -104,7 +106,7 @@ class Guard:
 
 @asynccontextmanager
 async def open_guard(context: SurveyContext, config: Config) -> AsyncIterator[Guard]:
-    """Gives a Guard, whose worker lasts as long as the block."""
+    """Yields a Guard, whose worker process lasts until the block ends."""
     async with context.workers.start(partial(SchedulerSource, config), config) as schedulers:
         yield Guard(context, config, schedulers)
 

@@ -25,7 +25,7 @@ class Probe(Record, frozen=True):
 
 
 class Stopped(Exception):
-    """This error ends a run of the probe early. Its `probe` says whether it was skipped or failed, and why."""
+    """Ends a run of the probe early. Its `probe` says whether the run was skipped or failed, and why."""
 
     def __init__(self, probe: Probe) -> None:
         self.probe = probe

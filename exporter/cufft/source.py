@@ -45,7 +45,7 @@ class Cuda:
             raise SourceError("no_library" if is_absent else "error", printable(str(error))) from None
 
     def call(self, name: str, *arguments: object) -> None:
-        """A failure's detail starts with the name of its status, and a colon."""
+        """Calls a libcuda function. Raises SourceError, whose detail starts with the status's name and a colon."""
         if status := getattr(self._library, name)(*arguments):
             raise SourceError("error", f"{STATUS_NAMES.get(status, 'cuda_error')}: {name} returned {status}")
 
@@ -67,7 +67,7 @@ class PlanProbe:
         self._holds_context = False
 
     def load(self) -> str:
-        """Says which versions were loaded. A node without libcufft finds out here, before a GPU is touched."""
+        """Loads both libraries and returns their versions. A missing libcufft is found here, before a GPU is used."""
         self._cuda = Cuda()
         cuda_version = self._cuda.number("cuDriverGetVersion")
         self._cufft, path = load_cufft(self._settings.library, cuda_version // 1000)
@@ -88,7 +88,7 @@ class PlanProbe:
         self._cuda.call("cuCtxSetCurrent", context)
 
     def warm_up(self) -> None:
-        """A plan of another shape absorbs the library's own start."""
+        """Makes a plan of another shape, so that the library's start-up is not part of the timed plan."""
         self._time_plan(next(shape for shape in WARM_UP_SHAPES if shape != self._settings.shape))
 
     def plan(self) -> float:

@@ -17,7 +17,7 @@ from exporter.cufft.readings import Probe, Probes, Stopped
 from exporter.cufft.source import PlanProbe
 from exporter.jit_cache.checker import CacheChecker
 from exporter.jit_cache.moves import with_moves
-from exporter.jit_cache.readings import CURED_BY_MOVING, CacheUser, Problem
+from exporter.jit_cache.readings import FIXED_BY_MOVING, CacheUser, Problem
 
 STAGES = (PlanProbe.load, PlanProbe.init, PlanProbe.context, PlanProbe.warm_up, PlanProbe.plan, PlanProbe.close)
 
@@ -116,7 +116,7 @@ class CufftSurvey(Survey):
         if cache.move and cache.move.folder:
             folder = os.fsdecode(cache.move.folder)
             description = f"the private cache {printable(folder)} (the exporter's own is unusable)"
-            remaining = tuple(problem for problem in problems if problem not in CURED_BY_MOVING)
+            remaining = tuple(problem for problem in problems if problem not in FIXED_BY_MOVING)
             return TimedCache({"CUDA_CACHE_PATH": folder}, description, remaining)
         whose = "your" if for_a_person else "the exporter's own"
         description = f"{whose} cache {cache.path}".rstrip()

@@ -38,7 +38,7 @@ def per_fit(name: str, help: str, read: Callable[[Fit], float | None]) -> Family
 
 
 class ReadinessCollector(FamilyCollector):
-    """The facts of [`doctor`](../guides/doctor.md)'s report."""
+    """The host and its software, as [`doctor`](../guides/doctor.md) reports them."""
 
     title = "The node"
     families = (
@@ -50,7 +50,12 @@ class ReadinessCollector(FamilyCollector):
         ),
         of_host("node_cpu_cores", "Physical CPU cores.", lambda host: host.physical_cores),
         of_host("node_cpu_threads", "Logical CPUs.", lambda host: host.logical_cores),
-        of_host("node_cpu_extension", "1 if the CPU has it.", lambda host: host.cpu_extensions, by=("extension",)),
+        of_host(
+            "node_cpu_extension",
+            "1 if the CPU has this instruction set extension.",
+            lambda host: host.cpu_extensions,
+            by=("extension",),
+        ),
         of_host("node_memory_total_bytes", "The host's memory.", lambda host: host.memory_bytes),
         per_node(
             "node_memory_available_bytes",
@@ -59,13 +64,19 @@ class ReadinessCollector(FamilyCollector):
         ),
         per_gpu(
             "gpu_feature_native",
-            "1 if the chip does this in hardware: bf16, fp8, nvfp4, mxfp4, or flash_attention_2, _3 or _4. A chip or "
+            "1 if the GPU supports this feature: bf16, fp8, nvfp4, mxfp4, or flash_attention_2, _3 or _4. A chip or "
             "feature that is not known has no series.",
             lambda gpu: native_features(gpu.identity),
             by=("feature",),
         ),
-        of_cuda("gpu_multiprocessors", "Streaming multiprocessors.", lambda device: device.multiprocessors),
-        of_cuda("gpu_max_threads_per_block", "Threads in a block.", lambda device: device.threads_per_block),
+        of_cuda(
+            "gpu_multiprocessors", "The number of streaming multiprocessors.", lambda device: device.multiprocessors
+        ),
+        of_cuda(
+            "gpu_max_threads_per_block",
+            "The most threads that a block can have.",
+            lambda device: device.threads_per_block,
+        ),
         of_cuda(
             "gpu_shared_memory_per_block_bytes",
             "Shared memory for a block, without opting in to more.",
@@ -95,7 +106,7 @@ class ReadinessCollector(FamilyCollector):
 
 
 class ModelCollector(FamilyCollector):
-    """The models in `models.paths`, as of the last `models.interval`. Where a rule is not known, there is no number."""
+    """The models in `models.paths`, at their last check. A value that cannot be worked out has no series."""
 
     title = "Models"
     families = (
@@ -108,7 +119,11 @@ class ModelCollector(FamilyCollector):
             },
             by=("model", "architecture", "task", "feed_forward", "attention", "format"),
         ),
-        per_model("model_complete", "1 if every safetensors file is there and whole.", lambda model: model.complete),
+        per_model(
+            "model_complete",
+            "1 if every safetensors file of the model is present and complete.",
+            lambda model: model.complete,
+        ),
         per_model("model_weight_bytes", "The size of a complete model's tensors.", lambda model: model.weight_bytes),
         per_model(
             "model_kv_bytes_per_token",
@@ -116,7 +131,9 @@ class ModelCollector(FamilyCollector):
             lambda model: model.kv_bytes_per_token,
         ),
         per_fit(
-            "model_format_native", "1 if this kind of GPU computes in the weights' format.", lambda fit: fit.native
+            "model_format_native",
+            "1 if this kind of GPU supports the weights' number format in hardware.",
+            lambda fit: fit.native,
         ),
         per_fit(
             "model_min_gpus",

@@ -1,4 +1,4 @@
-"""Decides what a try of `cuInit` says about the node. The check, the verdict and the retries all go by this."""
+"""Decides what the result of `cuInit` says about the node. The check, the verdict and the retries all use this."""
 
 from typing import Literal, NamedTuple
 
@@ -12,7 +12,7 @@ OTHER_LIBRARY_STATUSES = ("stub_library", "compat_not_supported")
 
 
 class CudaState(NamedTuple):
-    """Whether CUDA starts. It is `absent` where the node has none by design, and `fails` by the node's own fault."""
+    """Whether CUDA starts. It is `absent` if the node has no CUDA by design, and `fails` if the node is at fault."""
 
     outcome: Literal["starts", "absent", "unknown", "fails"]
     why: str = ""
@@ -20,7 +20,7 @@ class CudaState(NamedTuple):
 
 
 def cuda_state(start: CudaStart, snapshot: Snapshot) -> CudaState:
-    """Returns the meaning of this try, on a node whose GPUs are as in the snapshot."""
+    """Returns what this result of `cuInit` means on a node with the snapshot's GPUs."""
     if (failure := start.failure) is None:
         return CudaState("starts")
     gpus = [gpu.reading for gpu in snapshot.gpus if gpu.reading and gpu.vendor == "nvidia"]

@@ -1,4 +1,4 @@
-"""What the node is made of, as `doctor` and /health give it."""
+"""The node's hardware and software, as `doctor` and /health list them."""
 
 from msgspec import Struct
 
@@ -14,7 +14,7 @@ LINK_LAYERS = {"infiniband": "InfiniBand", "ethernet": "Ethernet"}
 
 
 class LinkFacts(Struct):
-    """This is one port of a GPU in the node report."""
+    """One NVLink or XGMI port of a GPU in the node report."""
 
     protocol: str
     port: int
@@ -23,7 +23,7 @@ class LinkFacts(Struct):
 
 
 class GpuFacts(Struct):
-    """This is one GPU in the node report."""
+    """One GPU in the node report."""
 
     address: str
     vendor: str
@@ -43,7 +43,7 @@ class GpuFacts(Struct):
 
 
 class PortFacts(Struct):
-    """This is one RDMA port in the node report."""
+    """One RDMA port in the node report."""
 
     device: str
     port: int
@@ -83,13 +83,13 @@ def node_report(snapshot: Snapshot) -> NodeReport:
 
 
 def cuda_device(gpu: GpuStatus, snapshot: Snapshot) -> CudaDevice | None:
-    """Under MIG, CUDA describes one instance, which would be false for the card."""
+    """Returns CUDA's limits for a GPU, or None if they are unknown. Under MIG they describe only one instance."""
     start = snapshot.find(CudaStart)
     return start.devices.get(gpu.address) if start and gpu.reading and not gpu.reading.mig_enabled else None
 
 
 def link_matrix(gpus: list[GpuFacts], protocol: str) -> list[list[str]]:
-    """Links up between each pair of GPUs, and to a switch or an unnamed peer. The first row is the heading."""
+    """Returns a table of the number of links that are up between each GPU and each peer. Row 0 is the heading."""
     linked = [gpu for gpu in gpus if any(link.protocol == protocol for link in gpu.links)]
     peers = sorted({link.peer for gpu in linked for link in gpu.links}, key=lambda peer: (not peer, peer))
 
@@ -106,7 +106,7 @@ def link_matrix(gpus: list[GpuFacts], protocol: str) -> list[list[str]]:
 
 
 def port_row(port: PortFacts) -> list[str]:
-    """The cells under PORT_COLUMNS."""
+    """Returns a port's cells, in the order of PORT_COLUMNS."""
     speed = f"{port.capacity_bytes_per_second * 8 / 1e9:g} Gb/s" if port.capacity_bytes_per_second else ""
     return [
         port.device,

@@ -8,7 +8,7 @@ TokenOutcome = Literal["accepted", "missing", "malformed", "rejected", "no_licen
 
 
 class Host(Record, frozen=True):
-    """A Host describes the operating system, the CPU and the memory."""
+    """The operating system, the CPU and the memory."""
 
     os: str
     kernel: str
@@ -22,7 +22,7 @@ class Host(Record, frozen=True):
 
 
 class CudaDevice(Record, frozen=True):
-    """A CudaDevice holds the limits that CUDA reports for one GPU."""
+    """The limits that CUDA reports for one GPU."""
 
     multiprocessors: int
     threads_per_block: int
@@ -30,7 +30,7 @@ class CudaDevice(Record, frozen=True):
 
 
 class CudaStart(Record, frozen=True):
-    """What came of `cuInit`. A failure's origin is `exporter` if the exporter's own environment may explain it."""
+    """The result of `cuInit`. A failure's origin is `exporter` if the exporter's own environment may explain it."""
 
     failure: Failure | None = None
     cuda_version: tuple[int, int] | None = None
@@ -60,7 +60,7 @@ class Hub(Record, frozen=True):
 
 
 class TorchBuild(Record, frozen=True):
-    """A TorchBuild says what an installed torch was compiled for."""
+    """What an installed PyTorch was compiled for."""
 
     version: str
     cuda_version: str = ""
@@ -69,7 +69,7 @@ class TorchBuild(Record, frozen=True):
 
 
 class Environment(Record, frozen=True):
-    """An Environment is what was found in one Python environment, or why it could not be read."""
+    """What was found in one Python environment, or why it could not be read."""
 
     path: str
     failure: Failure | None = None
@@ -78,7 +78,7 @@ class Environment(Record, frozen=True):
 
 
 class Model(Record, frozen=True):
-    """A Model describes one model folder. Text is empty, and a number None, where no rule is known."""
+    """Describes one model folder. A value that cannot be worked out is an empty string or None."""
 
     name: str
     path: str

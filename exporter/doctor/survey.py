@@ -1,4 +1,4 @@
-"""When the host, CUDA, the Hugging Face cache and Hub, Python environments and models are looked at."""
+"""Schedules the checks of the host, CUDA, the Hugging Face cache and Hub, Python environments and models."""
 
 import asyncio
 import math

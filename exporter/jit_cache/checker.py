@@ -30,7 +30,7 @@ MAX_ENTRIES_IN_THREADS = 1000
 
 
 class WorkerCalls:
-    """Paces the calls to one worker, and turns their answers and their silences into caches."""
+    """Calls one worker, a limited number of calls at a time, and turns each answer or timeout into a Cache."""
 
     def __init__(
         self, worker: OneShotWorker[CacheSource] | ThreadWorker[CacheSource], settings: JitCache, *, with_size: bool
@@ -48,7 +48,7 @@ class WorkerCalls:
         return located.failure.reason if located.failure else located.value or []
 
     async def check(self, cache_user: CacheUser, stub: Cache) -> Cache | None:
-        """None if a thread that has only borrowed its user's rights cannot judge this cache."""
+        """Returns the checked cache, or None if a thread with its user's permissions is not enough to check it."""
         cache = await self._check_folder(cache_user, stub)
         if cache is None:
             return None
@@ -108,12 +108,12 @@ class CacheChecker:
         return [cache for cache in caches if self._matters(cache_user, cache)]
 
     async def check(self, cache_user: CacheUser, config: Config) -> list[Cache]:
-        """The caches that this user is known to use."""
+        """Returns the caches that this user is known to use."""
         (caches,) = await self.check_together([cache_user], config)
         return caches
 
     async def check_together(self, cache_users: Sequence[CacheUser], config: Config) -> list[list[Cache]]:
-        """The same for each of several configured users, in one worker."""
+        """Returns the caches in use by each of these configured users. One worker checks them all."""
         groups = await self._check_in_one_worker(cache_users, config, with_size=True)
         return [
             [cache for cache in caches if self._matters(cache_user, cache)]
@@ -129,7 +129,7 @@ class CacheChecker:
         wanted: Callable[[Cache], bool] | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> list[Cache]:
-        """Checks even the kinds that show no sign of use, since a library leaves none where it cannot write."""
+        """Returns a user's caches of every kind, since a library that cannot write leaves no sign of use."""
         (caches,) = await self._check_in_one_worker([cache_user], config, with_size, wanted, environment)
         return caches
 
@@ -164,7 +164,7 @@ class CacheChecker:
     async def _check_user(
         self, calls: WorkerCalls, cache_user: CacheUser, wanted: Callable[[Cache], bool] | None
     ) -> list[Cache] | None:
-        """None if this user needs a worker of its own."""
+        """Returns the user's checked caches, or None if they must be checked in a worker of that user's own."""
         located = await calls.locate(cache_user)
         # With no worker to be had, a cache that is known to hang must not turn from broken to unknown.
         remembered = self._located_when_hung.pop(cache_user.key, None)

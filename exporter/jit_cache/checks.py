@@ -1,4 +1,4 @@
-"""JIT caches. Each problem is a check of its own, whose suggestion can be pasted."""
+"""The checks of JIT caches. Each problem has its own check, which suggests a command to paste."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from exporter.core.check import Check, CheckResult, Status, check
 from exporter.core.snapshot import Snapshot
 from exporter.jit_cache.fixes import suggestion, suggestion_for_the_daemon
 from exporter.jit_cache.kinds import KINDS
-from exporter.jit_cache.readings import CURED_BY_MOVING, Blindness, Cache, Caches, HelperStatus, Problem
+from exporter.jit_cache.readings import FIXED_BY_MOVING, Blindness, Cache, Caches, HelperStatus, Problem
 
 
 class Wording(NamedTuple):
@@ -23,25 +23,25 @@ class Wording(NamedTuple):
 
 PROBLEMS: dict[Problem, Wording] = {
     "disabled": Wording("warn", "is switched off, so every process compiles its kernels again"),
-    "no_path": Wording("error", "has nowhere to go"),
+    "no_path": Wording("error", "has no usable path"),
     "maxsize_too_small": Wording("warn", "is limited to less than 64 MiB, too little to keep a job's kernels"),
     "maxsize_invalid": Wording("warn", "has a size limit that is not a plain number of bytes"),
     "unwritable": Wording("error", "cannot be written"),
-    "index_unwritable": Wording("error", "has an index that cannot be written, which even a hit needs"),
-    "no_locks": Wording("error", "is on a filesystem that refuses POSIX locks, so the driver does without it"),
+    "index_unwritable": Wording("error", "has an index that cannot be written, so even cached kernels cannot be used"),
+    "no_locks": Wording("error", "is on a filesystem that refuses POSIX locks, so the driver does not use it"),
     "lock_stuck": Wording("error", "has its index locked while others keep waiting, so new GPU processes hang"),
     "no_space": Wording("error", "is on a full filesystem"),
     "network_filesystem": Wording("warn", "is on a network filesystem, where lookups are slow and can hang a job"),
     "unresponsive": Wording("error", "does not answer, so new GPU processes will hang on it"),
     "noexec": Wording("error", "is on a filesystem mounted with noexec, so what is compiled cannot be loaded"),
     "stale_lock": Wording("error", "has a lock file over an hour old, on which a build waits for ever"),
-    "switch_invalid": Wording("error", "has a switch that is not a number, which stops its library"),
+    "switch_invalid": Wording("error", "has an on/off variable that is not a number, which makes its library fail"),
     "bad_path": Wording("warn", "has a character in its path that makes some or all of its library's builds fail"),
     "empty_entry": Wording("warn", "has a file that is empty, cut short or filled with zeros, which can stop a job"),
 }
 BLIND_SPOTS: dict[Blindness, tuple[str, str]] = {
     "no_permission": (
-        "the exporter cannot take on its user's identity",
+        "the exporter is not allowed to act as its user",
         "Run gpunode-exporter cache-helper as root and set jit_cache.workloads, or have the user run "
         "gpunode-exporter jit-cache.",
     ),
@@ -62,7 +62,7 @@ def describe(cache: Cache) -> str:
 
 
 def problem_message(caches: Sequence[Cache], problem: Problem) -> str:
-    """Names the first cache in full, and the kinds of the others."""
+    """Returns one message for caches that share a problem, with the first one's path and the others' kinds."""
     first, *others = caches
     details = dict.fromkeys(filter(None, (_detail(cache, problem) for cache in caches)))
     message = f"{describe(first)} {PROBLEMS[problem].cause}" + (f": {'; '.join(details)}" if details else "")
@@ -80,11 +80,15 @@ def _detail(cache: Cache, problem: Problem) -> str:
 
 
 def sharing_a_result(caches: Iterable[Cache], problem: Problem) -> list[list[Cache]]:
-    """The caches with this problem. A person's default caches that were not found go together, as in a closed home."""
+    """Returns the caches that have this problem, in groups that each get one check result.
+
+    The caller's default caches that do not exist yet form one group, since they usually share a cause such as a
+    read-only home folder. Every other cache is alone in its group.
+    """
     groups: dict[str, list[Cache]] = {}
     for cache in caches:
         if problem in cache.status.found:
-            is_absent = cache.move and problem in CURED_BY_MOVING and not cache.is_chosen and not cache.status.exists
+            is_absent = cache.move and problem in FIXED_BY_MOVING and not cache.is_chosen and not cache.status.exists
             groups.setdefault("" if is_absent else cache.name, []).append(cache)
     return list(groups.values())
 
@@ -100,17 +104,17 @@ def problem_check(problem: Problem) -> Check:
                 yield CheckResult.of(PROBLEMS[problem].status, message, suggestion(caches, problem), first.name)
 
     status, cause = PROBLEMS[problem]
-    return Check(f"jit_cache_{problem}", f"Appears, as {status}, only for a cache that {cause}.", evaluate)
+    return Check(f"jit_cache_{problem}", f"Reported only as a problem ({status}): the cache {cause}.", evaluate)
 
 
 @check("jit_cache")
 def jit_cache(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """A cache has none of the problems below. It is unknown where the exporter may not look."""
+    """A JIT cache has none of the `jit_cache_*` problems. The result is unknown if the exporter may not read it."""
     for cache in snapshot.find(Caches) or ():
         status = cache.status
         if status.blind:
             why, fix = BLIND_SPOTS[status.blind]
-            yield CheckResult.of("unknown", f"{describe(cache)} could not be judged in full: {why}", fix, cache.name)
+            yield CheckResult.of("unknown", f"{describe(cache)} could not be fully checked: {why}", fix, cache.name)
         elif not status.found:
             state = "can be created" if status.exists is False else "is usable"
             if status.exists and status.size_bytes is not None:
@@ -122,14 +126,14 @@ def jit_cache(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 @check("cache_helper")
 def cache_helper(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """With `jit_cache.workloads` on, the helper's report is fresh and complete."""
+    """The report of `cache-helper` is recent and complete. This runs only if `jit_cache.workloads` is on."""
     if (helper := snapshot.find(HelperStatus)) is None:
         return
     if helper.failure and helper.failure.reason == "no_permission" and snapshot.for_a_person:
         message = "The caches of other users' workloads are not shown: you may not read the helper's report"
         yield CheckResult.of("unknown", message, "Run this command as root.", advisory=True)
     elif helper.failure:
-        message = f"The workloads' caches are not being judged: {explain(helper.failure)}"
+        message = f"The workloads' caches are not being checked: {explain(helper.failure)}"
         yield CheckResult.of(
             "unknown", message, "Run gpunode-exporter cache-helper as root, with the same config file."
         )

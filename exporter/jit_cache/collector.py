@@ -11,33 +11,35 @@ def _unmeasured(cache: Cache) -> bool | None:
 
 
 class CacheCollector(FamilyCollector):
-    """[JIT caches](../guides/jit-caches.md), as of their last check."""
+    """The state of each [JIT cache](../guides/jit-caches.md) at its last check."""
 
     title = "JIT caches"
     families = (
         per_cache(
             "jit_cache_info",
-            "A cache that is judged every jit_cache.interval. Its series are from the last time.",
+            "A JIT cache that is checked every jit_cache.interval. Its metrics are from the last check.",
             lambda cache: {(cache.status.kind, cache.user, cache.status.filesystem): 1},
             by=("kind", "user", "filesystem"),
         ),
         per_cache(
             "jit_cache_problem",
-            "1 if the cache has this problem. One that does not apply, or could not be judged, has no series.",
+            "1 if the cache has this problem. A problem that does not apply or could not be checked has no series.",
             lambda cache: cache.status.problems,
             by=("problem",),
         ),
         per_cache(
             "jit_cache_unknown_info",
-            "Why the cache could not be judged in full.",
+            "Why the cache could not be fully checked.",
             lambda cache: {cache.status.blind: 1} if cache.status.blind else None,
             by=("reason",),
         ),
-        per_cache("jit_cache_size_bytes", "The size of its files.", lambda cache: cache.status.size_bytes),
-        per_cache("jit_cache_entries", "The number of its files.", lambda cache: cache.status.entries),
+        per_cache(
+            "jit_cache_size_bytes", "The total size of the cache's files.", lambda cache: cache.status.size_bytes
+        ),
+        per_cache("jit_cache_entries", "The number of files in the cache.", lambda cache: cache.status.entries),
         per_cache(
             "jit_cache_unmeasured",
-            "1 if it has no size here: it is past the caps on the walk, closed, or on a network filesystem.",
+            "1 if the cache's size is unknown, because it is too large, unreadable or on a network filesystem.",
             _unmeasured,
         ),
         per_cache(
@@ -52,12 +54,12 @@ class CacheCollector(FamilyCollector):
         ),
         per_cache(
             "jit_cache_lookup_duration_seconds",
-            "One open and lock query of the CUDA cache's index. A cuFFT plan does about ten.",
+            "The time to open the CUDA cache's index and query its lock. A cuFFT plan does this about ten times.",
             lambda cache: cache.status.lookup_seconds,
         ),
         per_node(
             "jit_cache_workloads_left_out",
-            "Caches and processes that the helper left out, for its caps or for want of an answer.",
+            "Caches and processes that cache-helper skipped, because of its limits or because they did not answer.",
             lambda report: (
                 helper.left_out if (helper := report.snapshot.find(HelperStatus)) and not helper.failure else None
             ),

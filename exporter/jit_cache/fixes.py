@@ -1,11 +1,11 @@
-"""The lines to paste, for each problem of a cache."""
+"""Builds the commands that fix each problem of a cache."""
 
 import os
 import shlex
 from collections.abc import Sequence
 
 from exporter.jit_cache.kinds import KINDS
-from exporter.jit_cache.readings import CURED_BY_MOVING, Cache, Problem
+from exporter.jit_cache.readings import FIXED_BY_MOVING, Cache, Problem
 from exporter.jit_cache.variables import CUDA_LIMIT_VARIABLE
 
 # Only the cache's user can judge a new place, and this does so when it is run.
@@ -50,7 +50,7 @@ def suggestion(caches: Sequence[Cache], problem: Problem) -> str:
 def suggestion_for_the_daemon(cache: Cache, problem: Problem) -> str:
     """Returns the fix for the daemon's own cache. The packaged unit already puts it where the usual fix would."""
     lines = [suggestion([cache], problem)]
-    if problem in CURED_BY_MOVING:
+    if problem in FIXED_BY_MOVING:
         lines.append(
             "If the exporter's unit has those lines already, empty that folder. If its filesystem is the cause, "
             f"set {KINDS[cache.status.kind].variable} and ReadWritePaths= to a folder on another local one."

@@ -82,7 +82,7 @@ class Kind(NamedTuple):
 
     @property
     def variable(self) -> str:
-        """The variable that moves it."""
+        """The environment variable that moves this cache."""
         return self.needed_if or self.place_variables[0]
 
     @property
@@ -90,7 +90,7 @@ class Kind(NamedTuple):
         return re.findall(r"\{([A-Z_]+)\}", " ".join(self.places))
 
     def exports(self, folder: str) -> dict[str, str]:
-        """The variables that move the cache into this folder."""
+        """Returns the environment variables that move the cache into this folder."""
         if self.needed_if:
             return {self.needed_if: "0"}
         return {self.variable: f"{folder}/kernels.db" if self.is_file else folder}

@@ -19,7 +19,7 @@ from exporter.workers.one_shot import OneShotWorkers
 
 
 async def check_for_a_person(workers: OneShotWorkers, config: Config, usual: tuple[CacheKind, ...]) -> list[Cache]:
-    """The caller's caches that are in use, and those that would fail if they were. It writes nothing."""
+    """Returns the caller's caches that are in use, and those that would fail if they were used. It writes nothing."""
 
     def matters(cache: Cache) -> bool:
         # A node with AMD GPUs alone is not faulted for lacking CUDA's.
@@ -33,7 +33,7 @@ async def check_for_a_person(workers: OneShotWorkers, config: Config, usual: tup
 async def with_moves(
     workers: OneShotWorkers, config: Config, caches: Sequence[Cache], environment: Mapping[str, str], *, create: bool
 ) -> list[Cache]:
-    """Gives a `move` to each cache that needs one. With `create`, the folder is made."""
+    """Returns the caches, with a private folder in `move` for each that needs one. `create` creates the folders."""
     parents = list(dict.fromkeys(filter(None, ("/var/tmp", environment.get("TMPDIR"), "/tmp"))))
     seconds = config.jit_cache.timeout + config.jit_cache.max_walk_time + WATCH_SECONDS
     async with workers.start(partial(PrivateFolderSource, config), config, environment=environment) as worker:

@@ -1,4 +1,4 @@
-"""JIT caches, and whose they are."""
+"""The records that describe JIT caches, their problems and their users."""
 
 from typing import Literal
 
@@ -26,8 +26,8 @@ Problem = Literal[
     "bad_path",
     "empty_entry",
 ]
-# The others lie in a variable, and would follow the cache wherever it went.
-CURED_BY_MOVING: frozenset[str] = frozenset({
+# The other problems are caused by a variable's value, so a new folder would not fix them.
+FIXED_BY_MOVING: frozenset[str] = frozenset({
     "no_path", "unwritable", "index_unwritable", "no_locks", "lock_stuck", "no_space", "network_filesystem",
     "unresponsive", "noexec", "stale_lock", "bad_path", "empty_entry",
 })  # fmt: skip
@@ -66,7 +66,7 @@ class Damage(Record, frozen=True):
 
 
 class Contents(Record, frozen=True):
-    """Says what a look inside a cache found."""
+    """The result of examining the files inside a cache."""
 
     # The first entry that the library could not use, in words.
     obstacle: str = ""
@@ -78,7 +78,7 @@ class Contents(Record, frozen=True):
 
 
 class Move(Record, frozen=True):
-    """A Move is the private folder that has been judged fit for a cache, and why the places before it were not."""
+    """The private folder that was chosen for a cache, and the reason why each earlier candidate was rejected."""
 
     folder: bytes = b""
     objections: tuple[str, ...] = ()
@@ -89,7 +89,7 @@ class Move(Record, frozen=True):
 
 
 class Cache(Record, frozen=True):
-    """A Cache is a CacheStatus with its user, its path, and the details that a person needs to fix it."""
+    """A cache's status, with its user, its path, and the details that a person needs to fix it."""
 
     status: CacheStatus
     origin: Literal["self", "user", "path", "workload"]
@@ -109,11 +109,11 @@ class Cache(Record, frozen=True):
 
     @property
     def needs_moving(self) -> bool:
-        return not CURED_BY_MOVING.isdisjoint(self.status.found)
+        return not FIXED_BY_MOVING.isdisjoint(self.status.found)
 
     @property
     def can_be_walked(self) -> bool:
-        """A whole fleet walking one shared home would burden its metadata server."""
+        """Whether to list the cache's files. A fleet that did so on a network filesystem would overload it."""
         return bool(self.status.exists) and {"network_filesystem", "unresponsive"}.isdisjoint(self.status.found)
 
     def with_contents(self, contents: Contents) -> "Cache":

@@ -14,7 +14,7 @@ from exporter.jit_cache.source.helper_report import HelperReport, ReportSource, 
 
 
 def usual_kinds(vendors: set[Vendor]) -> tuple[CacheKind, ...]:
-    """The cache that every GPU program uses. A node with AMD GPUs alone is not faulted for lacking CUDA's."""
+    """Returns the kind of cache that every GPU program uses: comgr's on a node with only AMD GPUs, or else CUDA's."""
     return ("comgr",) if vendors == {"amd"} else ("cuda",)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Switch(NamedTuple):
-    """A Switch is a setting that turns a cache off. The first of its names that is set decides.
+    """A setting that turns a cache off. The first of its variable names that is set decides.
 
     `means_off` raises ValueError for a value that makes the library itself fail.
     """
@@ -13,8 +13,8 @@ class Switch(NamedTuple):
     names: tuple[str, ...]
     means_off: Callable[[str], bool]
 
-    def thrown_by(self, variables: Mapping[str, str]) -> list[str]:
-        """The names to unset, to have the cache back."""
+    def names_to_unset(self, variables: Mapping[str, str]) -> list[str]:
+        """Returns the variables that must be unset to turn the cache back on, or an empty list if it is on."""
         given = [name for name in self.names if name in variables]
         if not given or not self.means_off(variables[given[0]]):
             return []

@@ -26,7 +26,7 @@ CACHE_VARIABLES = PLACE_VARIABLES | {
 
 
 class Limit(NamedTuple):
-    """A Limit is the CUDA cache's size limit, with whether it is the assumed default and what is wrong with it."""
+    """The CUDA cache's size limit, whether it is the assumed default, and any problems with it."""
 
     bytes: int | None
     assumed: bool | None
@@ -34,7 +34,10 @@ class Limit(NamedTuple):
 
 
 def cache_variables(environment: Mapping[str, str], home: str, user: str) -> dict[str, str]:
-    """Adds `home` and `user` as Python finds them. The arguments of those names come from the password database."""
+    """Returns the environment's cache variables, plus `home` and `user` as Python would find them.
+
+    The arguments `home` and `user` come from the password database, and are the fallbacks.
+    """
     variables = {name: value for name, value in environment.items() if name in CACHE_VARIABLES}
     # To Python an empty HOME is the root folder, and with no home at all a tilde stays as it is.
     variables["home"] = variables.get("HOME", home or "~") or "/"
@@ -44,7 +47,7 @@ def cache_variables(environment: Mapping[str, str], home: str, user: str) -> dic
 
 
 def python_temporary_folders(variables: Mapping[str, str]) -> list[str]:
-    """`tempfile` takes the first of these in which it can write a file."""
+    """Returns the folders that Python's `tempfile` tries, in order. It uses the first that is writable."""
     return [*filter(None, map(variables.get, PYTHON_TEMPORARY_VARIABLES)), "/tmp", "/var/tmp", "/usr/tmp", "."]
 
 
@@ -53,7 +56,7 @@ def cpp_temporary_folder(variables: Mapping[str, str]) -> str:
 
 
 def place_of(kind: Kind, variables: Mapping[str, str], temporary_folder: str = "") -> str:
-    """The cache's path, or an empty string if it has none."""
+    """Returns the cache's path, or an empty string if it has none."""
     if kind.fails_if_empty and variables.get(kind.variable) == "":
         return ""
     if kind.needed_if and variables.get(kind.needed_if, "1") != "1":
@@ -77,13 +80,13 @@ def _expand_tilde(kind: Kind, place: str, variables: Mapping[str, str]) -> str:
 
 
 def is_chosen(kind: Kind, variables: Mapping[str, str]) -> bool:
-    """Whether the user has placed this very cache. HOME and XDG_CACHE_HOME only move its default."""
+    """Returns True if the user has placed this cache with its own variable. HOME and XDG_CACHE_HOME do not count."""
     own = [name for name in kind.place_variables if name not in ("HOME", "XDG_CACHE_HOME")]
     return any(variables.get(name) or (kind.in_python and name in variables) for name in {*own, kind.variable})
 
 
 def bad_character(kind: Kind, path: str) -> str:
-    """Names the first character of the path that the library cannot build under, or gives an empty string."""
+    """Returns a name for the first character of the path that breaks the library's builds, or an empty string."""
     found = re.search(f"[{kind.bad_characters}]", path) if kind.bad_characters else None
     if found is None:
         return ""
@@ -91,11 +94,11 @@ def bad_character(kind: Kind, path: str) -> str:
 
 
 def switch_faults(kind: Kind, variables: Mapping[str, str]) -> dict[Problem, list[str]]:
-    """The variables that switch the cache off, and those whose value its library refuses."""
+    """Returns, by problem, the variables that turn the cache off and those whose value its library rejects."""
     faults: dict[Problem, list[str]] = {"disabled": [], "switch_invalid": []}
     for switch in (*kind.switches, *kind.borrowed_switches):
         try:
-            faults["disabled"] += switch.thrown_by(variables)
+            faults["disabled"] += switch.names_to_unset(variables)
         except ValueError:
             faults["switch_invalid"] += switch.names
     return {problem: names for problem, names in faults.items() if names}

@@ -1,4 +1,7 @@
-"""The privileged helper's survey: the caches that GPU processes really use, and those in the config."""
+"""The privileged helper's survey of the caches of running GPU processes, and of those in the config.
+
+It examines at most MAX_PROCESSES processes and MAX_CACHE_USERS distinct environments, and counts the rest as left out.
+"""
 
 import asyncio
 import time
@@ -55,7 +58,7 @@ async def survey_workloads(workers: OneShotWorkers, checker: CacheChecker, confi
 
 
 async def _find_cache_users(workers: OneShotWorkers, config: Config) -> tuple[dict[int, list[CacheUser]], int]:
-    """Each uid's GPU processes, one for each distinct set-up, and how many processes could not be read."""
+    """Returns one GPU process for each distinct environment, by uid, and the number of processes that were missed."""
     async with workers.start(partial(ProcessSource, config), config) as worker:
         listed = await worker.call(SCAN_SECONDS, ProcessSource.gpu_pids)
         pids = listed.value or []
@@ -72,7 +75,7 @@ async def _find_cache_users(workers: OneShotWorkers, config: Config) -> tuple[di
 
 
 def _merge(one: CacheStatus, other: CacheStatus) -> CacheStatus:
-    """Merges two caches of one user and kind into one series: the problems of both, the figures of the worse."""
+    """Returns one status for two caches of one user and kind: the problems of both, and the worse one's size."""
     worse = max(one, other, key=lambda it: (len(it.found), it.size_bytes or 0))
     blind = one.blind or other.blind
     problems = {problem: False for problem in one.problems | other.problems if not blind}

@@ -32,9 +32,12 @@ def slow(control_seconds=0.15, problems=(), outcome="ok"):
 
 @pytest.mark.parametrize(
     ("control_seconds", "words", "suspects_the_cache"),
-    [(0.15, "is sound, but it saves little or no time", True), (0.9, "is sound, and it saves most of the time", False)],
+    [
+        (0.15, "is healthy, but it saves little or no time", True),
+        (0.9, "is healthy, and it saves most of the time", False),
+    ],
 )
-def test_a_sound_cache_is_not_blamed_and_the_last_step_ends_the_warning(control_seconds, words, suspects_the_cache):
+def test_a_healthy_cache_is_not_blamed_and_the_last_step_ends_the_warning(control_seconds, words, suspects_the_cache):
     result = result_of(slow(control_seconds))
     assert result.status == "warn"
     assert "with the exporter's own cache /c" in result.message
@@ -45,7 +48,7 @@ def test_a_sound_cache_is_not_blamed_and_the_last_step_ends_the_warning(control_
     assert overall([PASSED, result_of(slow(control_seconds), slow_above=0.2)]) == "ok"
 
 
-def test_a_cache_that_could_not_be_checked_is_not_called_sound():
+def test_a_cache_that_could_not_be_checked_is_not_called_healthy():
     assert "That cache could not be checked" in result_of(slow(problems=None)).message
 
 
@@ -89,7 +92,7 @@ def test_the_probe_names_a_problem_of_your_cache_and_its_fix_makes_the_cache_sou
     assert "jit_cache_disabled" in checks["cufft_plan"]["suggestion"]
     assert "unset CUDA_CACHE_DISABLE" in checks["jit_cache_disabled"]["suggestion"]
     del idle_node.environment["CUDA_CACHE_DISABLE"]
-    assert "That cache is sound" in slow_plan_checks()["cufft_plan"]["message"]
+    assert "That cache is healthy" in slow_plan_checks()["cufft_plan"]["message"]
 
 
 def test_a_lock_that_only_the_probe_would_wait_for_has_its_fix_in_the_probes_result(idle_node):

@@ -83,7 +83,7 @@ def test_a_shape_that_is_quick_even_with_the_cache_off_tests_nothing(node):
     node.system["plan/miss"] = HIT_MS
     node.write()
     check, _ = probe(node, slow_above="1m")
-    assert (check["status"], "tests nothing" in check["message"]) == ("unknown", True)
+    assert (check["status"], "cannot reveal" in check["message"]) == ("unknown", True)
 
 
 @pytest.mark.parametrize(

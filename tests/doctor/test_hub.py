@@ -57,7 +57,7 @@ def online(node, server, **variables):
 @pytest.mark.parametrize(
     ("token", "status", "words"),
     [
-        (TOKEN, "ok", "The token opens meta-llama/Llama-3.2-1B"),
+        (TOKEN, "ok", "The token gives access to meta-llama/Llama-3.2-1B"),
         (TOKEN + "\n", "ok", "opens"),
         ("", "warn", "no token"),
         ("hf_WrongSecret", "warn", "refused"),

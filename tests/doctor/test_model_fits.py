@@ -29,7 +29,7 @@ def test_what_the_driver_reserves_is_taken_off_and_what_jobs_use_is_not(tmp_path
 
 
 def test_the_least_valid_tensor_parallel_size_is_named_beside_the_floor(tmp_path):
-    message = "The weights alone need 3 x H100; the node has 8. The least valid tensor-parallel size is 4."
+    message = "The weights alone need 3 x H100; the node has 8. The smallest valid tensor-parallel size is 4."
     assert fit(tmp_path, LLAMA_70B, 200 * GIB, [h100()] * 8) == ("ok", message)
 
 

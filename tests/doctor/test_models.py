@@ -134,5 +134,5 @@ def test_the_report_says_which_model_is_not_judged(bare):
     describe(bare.folder / "packed", PLAIN, {"m.gguf": ""})
     printed = bare.call("doctor", "--model", bare.folder / "packed", bare.configure()).stdout
     (line,) = (line for line in printed.splitlines() if "GGUF" in line)
-    assert line.startswith("  The model packed is not judged")
+    assert line.startswith("  The model packed was not checked")
     assert not line.endswith("..")

@@ -169,7 +169,7 @@ def test_env_exits_2_if_no_place_will_do_and_still_moves_the_rest(bare, space):
     bare.environment |= {"TMPDIR": "/var/tmp/gone", "CUPY_CACHE_DIR": ""}
     done = bare.call("jit-cache", "--env", bare.configure())
     assert (done.returncode, done.stdout) == (2, "export CUPY_CACHE_DIR=/var/tmp/gpunode-cupy-cache-0\n")
-    assert "no place will do: /var/tmp/gpunode-triton-cache-0 is no better (noexec)" in done.stderr
+    assert "no other folder is usable: /var/tmp/gpunode-triton-cache-0 is unusable too (noexec)" in done.stderr
 
 
 def test_a_users_cache_leaves_the_exit_code_of_health_alone():

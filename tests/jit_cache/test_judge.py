@@ -293,8 +293,8 @@ def test_past_the_limits_a_cache_has_no_size_and_no_verdict_on_its_locks(place):
         ("mkdir -m 700 $private; chown 4242 $private", "belongs to another user"),
         ("chmod 777 .", "could be swapped by other users"),
         ("chmod 1777 .; chown 4242 .", "could be swapped by other users"),
-        ("chmod 555 .", r"is no better \(unwritable\)"),
-        ("mkdir -m 700 $private; mkdir -m 500 $private/" + KEY, r"is no better \(unwritable\)"),
+        ("chmod 555 .", r"is unusable too \(unwritable\)"),
+        ("mkdir -m 700 $private; mkdir -m 500 $private/" + KEY, r"is unusable too \(unwritable\)"),
     ],
 )
 def test_a_private_folder_that_is_not_private_or_no_better_is_refused(place, setup, objection):

@@ -22,7 +22,7 @@ FLASH_ATTENTION_FIXES = {
 
 
 def _builds(snapshot: Snapshot) -> Iterator[tuple[Environment, TorchBuild, Vendor | None]]:
-    """Each environment that has torch, with the vendor that it was built for."""
+    """Yields each environment that has PyTorch, with its build and the GPU vendor that it was built for."""
     for environment in snapshot.find(Environments) or ():
         if torch := environment.torch:
             if torch.hip_version:
@@ -38,7 +38,7 @@ def python_environment(snapshot: Snapshot, config: Config) -> Iterator[CheckResu
         if failure := environment.failure:
             unseen = failure.reason in ("timeout", "no_permission")
             suggestion = (
-                "Check its mount and rights." if unseen else "Name an interpreter, or its environment's folder."
+                "Check its mount and permissions." if unseen else "Name an interpreter, or its environment's folder."
             )
             yield CheckResult.of(
                 "unknown" if unseen else "error", f"It cannot be read: {explain(failure)}", suggestion, environment.path
@@ -67,7 +67,7 @@ def torch_build(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 
 def kernels_for(gpu: Identity, torch: TorchBuild) -> str:
-    """`binary`, `ptx` or `none`."""
+    """Returns `binary` if PyTorch has compiled kernels for this GPU, `ptx` if it can compile them, or else `none`."""
     if gpu.compute_capability is None:
         return "binary" if gpu.architecture in torch.targets else "none"
     found = set()
@@ -110,7 +110,7 @@ def torch_kernels(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 @check("torch_cuda_version")
 def torch_cuda_version(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """The driver supports torch's major version of CUDA. A newer minor version runs, and is only noted."""
+    """The driver supports the major version of CUDA that PyTorch was built for. A newer minor version still runs."""
     versions = [_numbers(status.driver.cuda_version) for status in snapshot.sources if status.driver]
     # With cuda-compat, libcuda is newer than the driver that NVML reports.
     if cuda := snapshot.find(CudaStart):
@@ -134,7 +134,7 @@ def torch_cuda_version(snapshot: Snapshot, config: Config) -> Iterator[CheckResu
 
 @check("flash_attention")
 def flash_attention(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """Notes a FlashAttention that the GPUs support and the environment lacks. It fails if the config requires it."""
+    """The environment has each FlashAttention version in `doctor.require_flash_attention` that the GPUs support."""
     for environment, _, vendor in _builds(snapshot):
         features = [native_features(gpu.identity) for gpu in gpu_kinds(snapshot) if gpu.vendor == vendor]
         supported = [n for n in FLASH_ATTENTION_FIXES if any(it.get(f"flash_attention_{n}") for it in features)]

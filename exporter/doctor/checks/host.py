@@ -1,4 +1,4 @@
-"""The CPU, the CUDA driver, and the GPUs' age."""
+"""Checks the CPU's extensions, the CUDA driver, and the GPUs' compute capability."""
 
 from collections.abc import Iterator
 
@@ -35,9 +35,9 @@ def cpu_extensions(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 @check("cuda_driver")
 def cuda_driver(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """`cuInit` succeeds, which NVML does not show. It makes no context.
+    """CUDA starts: `cuInit` succeeds. It can fail even while `nvidia-smi` works.
 
-    No libcuda, a vGPU host and MIG with no instance are not faults.
+    It is not tested on a node with no libcuda, on a vGPU host, or with MIG on and no instance.
     """
     if (start := snapshot.find(CudaStart)) is None:
         return

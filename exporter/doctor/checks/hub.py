@@ -13,7 +13,7 @@ MOVE = "Fix that, or put the cache elsewhere: export HF_HOME=/a/large/local/fold
 LOG_IN = "Make a read token in your Hugging Face settings, and run: hf auth login"
 LATER = "Try again in five minutes. A fleet behind one address shares its quota."
 TOKENS: dict[TokenOutcome, tuple[Status, str, str]] = {
-    "accepted": ("ok", "The token opens {model}", ""),
+    "accepted": ("ok", "The token gives access to {model}", ""),
     "missing": ("warn", "There is no token, so gated models cannot be fetched", LOG_IN),
     "malformed": ("warn", "The token has spaces or other characters that no token has", LOG_IN),
     "rejected": ("warn", "The token was refused for {model}", LOG_IN),
@@ -40,7 +40,7 @@ def hf_cache_writable(snapshot: Snapshot, config: Config) -> Iterator[CheckResul
     if store.failure:
         yield CheckResult.of("unknown", f"{name} could not be examined: {explain(store.failure)}", "Check its mount.")
     elif store.writable is None:
-        message = f"{name} belongs to another user, whose right to write it the exporter cannot test"
+        message = f"{name} belongs to another user, and the exporter cannot test that user's permissions"
         yield CheckResult.of("unknown", message, "Run gpunode-exporter doctor as that user.", advisory=True)
     elif store.writable:
         yield CheckResult.of("ok", f"{name} can be written")
@@ -55,7 +55,7 @@ def disk_space(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
         return
     if store.free_bytes is None:
         yield CheckResult.of(
-            "unknown", "The free space for the Hugging Face cache is not known", "Check its mount and rights."
+            "unknown", "The free space for the Hugging Face cache is not known", "Check its mount and permissions."
         )
         return
     message = f"{size_in_words(store.free_bytes)} is free on {store.volume}, which holds the Hugging Face cache"
@@ -85,7 +85,7 @@ def hf_reachable(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 @check("hf_token")
 def hf_token(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """The token opens the gated model `doctor.hub_model`."""
+    """The Hugging Face token gives access to the gated model `doctor.hub_model`."""
     if (hub := snapshot.find(Hub)) is None or hub.state == "offline":
         return
     if hub.state == "unreachable":

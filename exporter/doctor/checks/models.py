@@ -24,7 +24,7 @@ FEED_FORWARD = {
 
 
 class Fit(NamedTuple):
-    """A Fit says how one model suits one kind of GPU. Only GPUs that are not partitioned count as present."""
+    """How one model suits one kind of GPU. Only GPUs that are not partitioned count as present."""
 
     gpu_model: str
     emulated: list[str]
@@ -66,7 +66,7 @@ def _is_partitioned(gpu: GpuStatus) -> bool:
 
 
 def _needs_pipeline(model: Model, fit: Fit) -> bool:
-    """Whether the node has enough GPUs for the weights, but for no tensor-parallel size that would hold them."""
+    """Returns True if the node has enough GPUs for the weights, but too few for any valid tensor-parallel size."""
     if not (model.tensor_parallel_sizes and _has_room(fit)):
         return False
     return fit.tensor_parallel_size is None or fit.tensor_parallel_size > fit.gpus_present
@@ -81,7 +81,7 @@ def _fit_in_words(model: Model, fit: Fit) -> str:
     if fit.memory.is_host_memory:
         sentences.append(f"Each can use {size_in_words(fit.memory.size_bytes)} of the host's memory.")
     if fit.tensor_parallel_size not in (None, fit.gpus_needed):
-        sentences.append(f"The least valid tensor-parallel size is {fit.tensor_parallel_size}.")
+        sentences.append(f"The smallest valid tensor-parallel size is {fit.tensor_parallel_size}.")
     if _needs_pipeline(model, fit):
         sentences.append("Its heads do not divide among enough of these GPUs, so it needs pipeline parallelism.")
     return " ".join(sentences)
@@ -97,9 +97,9 @@ def describe(model: Model) -> str:
     if model.kv_bytes_per_token:
         sentence += f" A 16-bit KV cache grows by {size_in_words(model.kv_bytes_per_token)} a token."
     elif model.kv_unknown_key:
-        sentence += f" Its cache gets no size, since the effect of {model.kv_unknown_key} is not known."
+        sentence += f" The size of its KV cache is unknown, since the effect of {model.kv_unknown_key} is not known."
     elif model.task == "generation":
-        sentence += " Its cache gets no size, since the config does not say what each layer keeps."
+        sentence += " The size of its KV cache is unknown, since the config does not say what each layer keeps."
     return sentence
 
 
@@ -111,7 +111,7 @@ def model_files(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
         if failure := model.failure:
             unseen = failure.reason in ("timeout", "no_permission")
             suggestion = (
-                "Check its mount and rights." if unseen else "Name the folder with config.json, or fetch it again."
+                "Check its mount and permissions." if unseen else "Name the folder with config.json, or fetch it again."
             )
             result = CheckResult.of(
                 "unknown" if unseen else "error", f"{model.path} cannot be read: {explain(failure)}", suggestion
@@ -122,14 +122,14 @@ def model_files(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
             )
         elif problems:
             result = CheckResult.of(
-                "unknown", f"The weights cannot be read: {problems}. {describe(model)}", "Check their rights."
+                "unknown", f"The weights cannot be read: {problems}. {describe(model)}", "Check their permissions."
             )
         elif model.not_judged:
             # `doctor` prints an advisory without its target, and adds the full stop.
-            message = f"The model {model.name} is not judged, and gets no size and no fit: {model.not_judged}"
+            message = f"The model {model.name} was not checked for size or fit: {model.not_judged}"
             if model.architecture:
                 message += f". By its config, {describe(model).removesuffix('.')}"
-            suggestion = "To have it judged, name a folder with config.json and one whole set of safetensors weights."
+            suggestion = "Name a folder with config.json and one complete set of safetensors weights."
             result = CheckResult.of("unknown", message, suggestion, advisory=True)
         else:
             result = CheckResult.of("ok", describe(model))
@@ -138,7 +138,7 @@ def model_files(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 @check("model_format")
 def model_format(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """The GPUs compute in the format of the model's weights. An emulated format runs, without its gain in speed."""
+    """The GPUs support the number format of the model's weights in hardware. Other formats run more slowly."""
     for model in snapshot.find(Models) or ():
         known = [fit for fit in fits(model, snapshot) if fit.native is not None]
         sentences = [
@@ -173,7 +173,7 @@ def model_fits(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
                 suggestion += " Or free some of the host's memory, and on AMD check the limit ttm.pages_limit."
             yield CheckResult.of("warn", message, suggestion, model.name)
         elif model.weight_bytes and any(fit.gpus_present == 0 for fit in every_fit):
-            message = f"The GPUs are partitioned, and the fit of {model.name} on a partition is not judged"
+            message = f"The GPUs are partitioned, and the fit of {model.name} on a partition is not checked"
             suggestion = "Compare the size of the weights with the memory of one partition."
             yield CheckResult.of("unknown", message, suggestion, model.name, advisory=True)
 

@@ -58,7 +58,7 @@ class StoreSource:
         return self._examine(CacheUser("self"))
 
     def as_owner(self) -> ModelStore:
-        """The daemon's own right to write there says nothing about the users'."""
+        """Checks the cache as the folder's owner, since the daemon's own permissions say nothing about its users'."""
         return self._examine(CacheUser("path", path=self._config.doctor.hf_cache or ""))
 
     def _examine(self, cache_user: CacheUser) -> ModelStore:
@@ -81,7 +81,7 @@ class StoreSource:
 
 
 class Reply(NamedTuple):
-    """A Reply is the Hub's HTTP status, with its X-Error-Code header."""
+    """The Hub's HTTP status, with its X-Error-Code header."""
 
     status: int
     error_code: str

@@ -1,4 +1,8 @@
-"""Which files of a folder make one set of its config's weights, going by their names."""
+"""Chooses, by their names, the files of a folder that make up one set of weights.
+
+It takes the files of model.safetensors.index.json, else model.safetensors, else the only run of shards or the only
+file. The sub-folders in modules.json count too. Adapters, other formats and training state do not.
+"""
 
 import os
 import re
@@ -40,7 +44,7 @@ NESTED_WEIGHTS = ("*/*.safetensors", "*/*.pth", "*/*.onnx", "*/pytorch_model*.bi
 
 
 class NotJudgedError(Exception):
-    """This says why a folder's weights get no size, though nothing shows that they are damaged."""
+    """Says why the size of a folder's weights cannot be given, although nothing shows that they are damaged."""
 
     def __init__(self, reason: str, *, config_applies: bool = False) -> None:
         super().__init__(reason)
@@ -49,7 +53,7 @@ class NotJudgedError(Exception):
 
 
 class WeightFiles(NamedTuple):
-    """WeightFiles names the safetensors files of one set of weights. Some may be missing."""
+    """The names of the safetensors files of one set of weights. Some of the files may be missing."""
 
     names: list[str]
     weight_map: Mapping[str, str] = {}  # the file of each tensor, if there is an index
@@ -57,12 +61,12 @@ class WeightFiles(NamedTuple):
 
 
 def other_kind(folder: Path) -> str:
-    """What a folder holds in place of a model that can be judged, or nothing."""
+    """Returns what the folder contains if that is not a supported model, or else an empty string."""
     return next((kind for kind, patterns in OTHER_KINDS.items() if _holds(folder, *patterns)), "")
 
 
 def choose(folder: Path, config: Mapping[str, Any], modules: list[Any]) -> WeightFiles:
-    """Raises NotJudgedError if it is not clear which files make the set. `modules` is modules.json."""
+    """Returns the files of one set of weights, or raises NotJudgedError. `modules` is modules.json."""
     if _holds(folder, *OTHER_KINDS[DIFFUSERS]):
         raise NotJudgedError(DIFFUSERS)
     if isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
@@ -144,7 +148,7 @@ def _require_no_other_weights(folder: Path, *, has_index: bool) -> None:
 
 
 def _module_files(folder: Path, modules: list[Any]) -> list[str]:
-    """Sentence Transformers keeps each layer that follows the main model in a sub-folder."""
+    """Returns the weight files in the sub-folders where Sentence Transformers keeps its extra layers."""
     paths = sorted({str(module.get("path") or "") for module in modules[:MAX_FILES] if isinstance(module, dict)})
     names = []
     for path in filter(_is_inside, paths):

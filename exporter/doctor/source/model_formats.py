@@ -13,7 +13,10 @@ UNKNOWN = "other"
 
 
 def formats_of(config: Settings, text: Settings, modelopt: Settings, weights: Weights) -> tuple[str, ...]:
-    """`text` is the config of the language model, and `modelopt` is hf_quant_config.json."""
+    """Returns the number formats of a model's weights.
+
+    `text` is the config of the language model, and `modelopt` is hf_quant_config.json.
+    """
     declared = (modelopt.get("quantization"), config.get("quantization_config"), text.get("quantization_config"))
     if sections := [it for it in declared if it and isinstance(it, dict)]:
         all_were_read = weights.bytes_by_dtype and not weights.problems

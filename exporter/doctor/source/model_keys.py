@@ -1,6 +1,6 @@
-"""Which keys of a config are known to leave the rule for the KV cache true.
+"""Lists the keys of a model's config that are known not to change the size of its KV cache.
 
-New kinds of cache come with new keys, and no list of those stays whole. So the list is of the keys that are safe.
+New kinds of cache come with new keys, so a list of unsafe keys would never be complete.
 """
 
 import re
@@ -56,7 +56,7 @@ HARMLESS_WORDS = _words("""
 
 
 def first_unknown_key(settings: Mapping[str, Any], *, has_state_layers: bool) -> str:
-    """The first key of a language model's config that is switched on and may change its cache, or nothing."""
+    """Returns the first key of a language model's config that is on and may change its KV cache, or an empty string."""
     for key, value in settings.items():
         if not value or key in KNOWN or (has_state_layers and STATE_KEYS.match(key)):
             continue
@@ -76,7 +76,7 @@ def first_unknown_key(settings: Mapping[str, Any], *, has_state_layers: bool) ->
 
 
 def first_unknown_outer_key(config: Mapping[str, Any]) -> str:
-    """The same for the config around a language model's, most of whose keys describe other parts."""
+    """Returns the first key of a multimodal model's outer config that may change its KV cache, or an empty string."""
     unread = (key for key, value in config.items() if value and key not in KNOWN and key not in COUNTS)
     return next((key for key in unread if key == "is_encoder_decoder" or _names_the_cache(key)), "")
 

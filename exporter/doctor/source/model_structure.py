@@ -1,4 +1,8 @@
-"""A model's task, layers and KV cache, from the keys of its config and never from its name."""
+"""Works out a model's task, layers and KV cache from the keys of its config, and never from its name.
+
+For each token, a 16-bit KV cache grows by 2 x layers x KV heads x head size x 2 bytes. With MLA it grows by layers x
+(latent rank + rotary size) x 2 bytes. Only layers with full attention count.
+"""
 
 import re
 from collections.abc import Mapping
@@ -52,12 +56,12 @@ class Attention(NamedTuple):
 
 
 def positive(settings: Settings, *keys: str) -> int:
-    """The first of these keys that holds a plausible count, or 0."""
+    """Returns the value of the first of these keys that has a plausible count, or 0."""
     return next((value for value in map(settings.get, keys) if type(value) is int and 0 < value < 1 << 24), 0)
 
 
 def text_settings(config: Settings) -> Settings:
-    """The language model's config, which a multimodal model nests in its own."""
+    """Returns the language model's config, which a multimodal model nests in its own."""
     nested = map(config.get, ("text_config", "llm_config", "language_config"))
     return next((it for it in nested if it and isinstance(it, dict)), config)
 
@@ -104,7 +108,7 @@ def attention_of(config: Settings) -> Attention:
 
 
 def tensor_parallel_sizes(config: Settings) -> tuple[int, ...]:
-    """The numbers of GPUs over which vLLM 0.35 can split the heads. It copies KV heads where there are too few."""
+    """Returns the numbers of GPUs over which vLLM 0.35 can split the heads. It copies KV heads if there are too few."""
     settings, kind = text_settings(config), _head_kind(config)
     if not kind:
         return ()
@@ -155,7 +159,7 @@ def _head_kind(config: Settings) -> str:
 
 
 def _elements_per_layer(settings: Settings) -> int:
-    """How many numbers a layer of full attention keeps for each token, or 0 if that is not known."""
+    """Returns how many numbers a layer of full attention keeps for each token, or 0 if that is not known."""
     if latent := positive(settings, "kv_lora_rank"):
         rope = positive(settings, "qk_rope_head_dim")
         return latent + rope if rope else 0
@@ -191,7 +195,7 @@ def _layer_kinds(settings: Settings) -> list[str]:
 
 
 def _kimi_layer_kinds(linear: object, layers: range) -> list[str]:
-    """Kimi lists the layers of each kind, and counts them from 1."""
+    """Returns the kind of each layer of a Kimi model, whose config lists the layers of each kind from 1."""
     if isinstance(linear, dict):
         full, kda = linear.get("full_attn_layers"), linear.get("kda_layers")
         if (

@@ -1,4 +1,4 @@
-"""Whether a set of tensors is the whole model that a config describes. A file's name does not prove that."""
+"""Checks that a set of tensors is the complete model that a config describes. File names do not prove that."""
 
 import re
 from collections import defaultdict
@@ -41,7 +41,7 @@ def require_whole_model(weights: Weights, files: WeightFiles, settings: Settings
 
 
 def _layers_held(names: Iterable[str], expected: int) -> int:
-    """How many of the expected layers the fullest stack has. An encoder and a decoder are a stack each."""
+    """Returns how many of the expected layers are in the fullest stack, such as the encoder or the decoder."""
     stacks = defaultdict(set)
     for name in names:
         if (layer := LAYER.search(name)) and int(layer["number"]) < expected:

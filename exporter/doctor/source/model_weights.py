@@ -18,7 +18,7 @@ NAME_HINTS = {"weight_scale_2": "nvfp4", "weight_global_scale": "nvfp4", "weight
 
 
 class Tensor(msgspec.Struct):
-    """A Tensor is one entry of a safetensors header."""
+    """One entry of a safetensors header."""
 
     dtype: str
     data_offsets: tuple[int, int]

@@ -21,7 +21,7 @@ MAX_PROBLEMS = 5
 
 
 def model_name(path: str) -> str:
-    """The Hub's name for a folder of its cache, and otherwise the folder's own."""
+    """Returns the Hub's name for a model in the Hugging Face cache, and otherwise the folder's name."""
     cached = re.search(r"(?:^|/)models--([^/]+)", path)
     return units.printable(cached[1].replace("--", "/") if cached else Path(os.path.normpath(path)).name or path)
 
@@ -95,7 +95,7 @@ def _with_size(model: Model, weights: Weights) -> Model:
 
 
 def _snapshot(folder: Path) -> Path:
-    """A repository's folder in the Hub's cache stands for its main snapshot."""
+    """Returns the main snapshot of a `models--*` folder of the Hugging Face cache, or else the folder itself."""
     require_folder(folder)
     if (folder / "snapshots").is_dir() and not os.path.lexists(folder / "config.json"):
         snapshots = sorted((folder / "snapshots").iterdir())

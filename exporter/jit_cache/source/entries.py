@@ -49,7 +49,7 @@ class Walk:
 
     @property
     def is_over(self) -> bool:
-        """Returns True once the whole walk, and not only one level, has reached a limit."""
+        """Returns True once the walk has reached its overall limit, as opposed to the limit for one level."""
         return self._left < 0 or self.is_out_of_time
 
     @property
@@ -235,9 +235,11 @@ class EntryInspection:
 
 
 def _is_lock_by_existing(status: os.stat_result) -> bool:
-    """Up to PyTorch 2.13 the lock is an empty file with execute bits, which a killed build leaves behind.
+    """Returns True if this `lock` file blocks a PyTorch extension build just by existing.
 
-    From 2.14 it is a flock on a file without them, which stays after every build.
+    Up to PyTorch 2.13 the lock is an empty file with execute bits, which a killed build leaves behind. From 2.14 it is
+    a flock on a file without them, which stays after every build. That file is treated as healthy, although it would
+    block an older PyTorch that shared the folder.
     """
     return stat.S_ISREG(status.st_mode) and bool(status.st_mode & 0o111) and status.st_size == 0
 
@@ -247,7 +249,7 @@ def _may(path: str, mode: int) -> bool:
 
 
 def measure(path: Path, walk: Walk) -> tuple[int, int] | None:
-    """Bytes and files; or nothing if the walk had to stop or was shut out, since a part is not the size."""
+    """Returns the cache's size in bytes and its number of files, or None if some of it could not be listed."""
     size = files = 0
     try:
         top = path.stat()

@@ -1,4 +1,4 @@
-"""What the filesystem says about a cache. Any of this can hang."""
+"""Examines a cache's folder and its filesystem. Any call here can hang on a bad mount."""
 
 import errno
 import os
@@ -47,7 +47,7 @@ class FolderInspection:
             self._found("unresponsive", f"the filesystem says: {error.strerror}")
 
     def _nearest_existing(self, path: Path) -> Path | None:
-        """The cache, or the folder that it would be made in, with symlinks resolved."""
+        """Returns the cache's path if it exists, or else its nearest existing parent, with symlinks resolved."""
         for place in (path, *path.parents):
             try:
                 place.lstat()
@@ -110,7 +110,7 @@ class FolderInspection:
             self.problems["unwritable"] = False
 
     def _examine_database_folder(self, folder: Path) -> None:
-        """SQLite makes no folder for its file, and writes a journal beside it."""
+        """Checks the folder of an SQLite cache, which must exist and be writable for SQLite's journal."""
         if folder.is_dir():
             self._examine_writing(Path(os.path.realpath(folder)), is_file=False)
         else:
@@ -164,7 +164,7 @@ class FolderInspection:
         self.details[problem] = detail
 
     def _denied(self, problem: Problem, detail: str) -> None:
-        """A refusal counts only if the cache's user would get it too."""
+        """Records a permission error as this problem, but only if the cache's user would get the same error."""
         if self._user_context.same_rights:
             self._found(problem, detail)
 

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 
 class HelperReport(Record, frozen=True):
-    """This is the content of the helper's file. It holds only enums and numbers, and no text of a user's."""
+    """The content of the helper's file. It has only enums and numbers, so that no user's text reaches the daemon."""
 
     version: int
     # On the monotonic clock, which processes share and which no time server steps.

@@ -39,7 +39,7 @@ class UserContext(NamedTuple):
 
 
 class Account(NamedTuple):
-    """An Account is what the password database says of a uid. One that it does not know has no name and no home."""
+    """A uid's entry in the password database. An unknown uid has an empty name and home."""
 
     uid: int
     gid: int
@@ -161,7 +161,10 @@ def _enter(process: Process, procfs: str) -> UserContext:
 
 
 def _home_and_name_in_own_root(uid: int) -> tuple[str, str]:
-    """Read as text, because the name service would load libraries from the workload's files."""
+    """Returns a uid's home and name from the passwd file under the current root.
+
+    It parses the file itself, because the name service would load libraries from the workload's files.
+    """
     with suppress(SourceError):
         for line in os.fsdecode(read_small(Path("/etc/passwd"))).splitlines():
             if len(fields := line.split(":")) == 7 and fields[2] == str(uid):

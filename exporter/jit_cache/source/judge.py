@@ -48,7 +48,7 @@ class Judge:
         self._lock_table = lock_table
 
     def locate(self) -> list[Cache]:
-        """Each cache as the environment and the mount table describe it. It touches no filesystem."""
+        """Returns each cache as the environment and the mount table describe it. It touches no filesystem."""
         kinds = self._cache_user.expected if self._cache_user.origin == "path" else KINDS
         caches = (self._describe(kind, self._likely_path(kind)) for kind in kinds)
         return [cache for cache in caches if cache.path or cache.status.found or cache.status.kind == "cuda"]
@@ -111,7 +111,7 @@ class Judge:
         return _absolute(self._cache_user.path or place_of(KINDS[name], self._context.variables))
 
     def _real_path(self, name: CacheKind) -> Path | None:
-        """Two libraries look at the filesystem before they choose a default place."""
+        """Returns the path that the library would use. Inductor's and MIOpen's defaults depend on the filesystem."""
         kind, variables, path = KINDS[name], self._context.variables, self._likely_path(name)
         if path is None or self._cache_user.path or (is_chosen(kind, variables) and not kind.needed_if):
             return path

@@ -17,7 +17,7 @@ LOOKS = 10
 
 
 class Lookup(NamedTuple):
-    """A Lookup is the result of one query of the index's lock: its duration, the lock's type and the holder's pid."""
+    """The result of one query of the index's lock: its duration, the lock's type and the holder's pid."""
 
     seconds: float
     lock_type: int
@@ -36,7 +36,7 @@ class LockTable:
         weakref.finalize(self, os.close, self._descriptor)
 
     def waiters(self, devices: set[int], inode: int) -> set[str] | None:
-        """The pids that wait for a lock on the file, or None if the table has no lock on it at all."""
+        """Returns the pids that wait for a lock on the file, or None if the table has no lock on it."""
         with self._one_reader:
             os.lseek(self._descriptor, 0, os.SEEK_SET)
             text = b"".join(iter(lambda: os.read(self._descriptor, 1 << 16), b"")).decode()
@@ -58,10 +58,10 @@ def look_up(index: str) -> Lookup:
 
 
 def is_stuck(index: str, table: LockTable | None, devices: set[int], inode: int) -> bool:
-    """Whether one process holds the lock, and one waits for it, all the while.
+    """Returns True if one process holds the index's lock, and another waits for it, for all of WATCH_SECONDS.
 
-    For a holder on another node or in another pid namespace, waiters do not show. There, and with no table, a write
-    lock that never changes hands counts.
+    Waiters cannot be seen if the holder is on another node or in another pid namespace, or if there is no `table`. A
+    write lock whose holder never changes then counts as stuck.
     """
     lasting: set[tuple[int, str]] | None = None
     for look in range(LOOKS + 1):

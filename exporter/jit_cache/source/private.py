@@ -10,7 +10,7 @@ from exporter.base.units import printable
 from exporter.config import Config
 from exporter.config.schema import CacheKind
 from exporter.jit_cache.kinds import KINDS
-from exporter.jit_cache.readings import CURED_BY_MOVING, CacheUser
+from exporter.jit_cache.readings import FIXED_BY_MOVING, CacheUser
 from exporter.jit_cache.source.folder import FolderInspection
 from exporter.jit_cache.source.identity import act_as
 from exporter.jit_cache.source.judge import Judge
@@ -28,15 +28,15 @@ class PrivateFolderSource:
         self._context = act_as(CacheUser("self"), config.sampling.procfs)
 
     def find(self, kind: CacheKind, parent: str, create: bool) -> bytes:
-        """The folder for this kind in `parent`. A failure says why it will not do."""
+        """Returns the private folder for this kind in `parent`, or raises SourceError if it is unusable."""
         folder = Path(parent, f"gpunode-{kind}-cache-{os.geteuid()}")
         try:
             folder = folder.absolute()
             _require_private(folder)
             if problems := sorted(
-                CURED_BY_MOVING.intersection(self._problems_in(kind, folder, is_before_a_job=create))
+                FIXED_BY_MOVING.intersection(self._problems_in(kind, folder, is_before_a_job=create))
             ):
-                raise _objection(folder, f"is no better ({', '.join(problems)})")
+                raise _objection(folder, f"is unusable too ({', '.join(problems)})")
             if create:
                 with suppress(FileExistsError):
                     folder.mkdir(mode=0o700)
@@ -65,7 +65,10 @@ class PrivateFolderSource:
 
 
 def _require_private(folder: Path) -> None:
-    """The name can be guessed, and a cache holds code that gets run. So nobody else may have a hand in it."""
+    """Raises SourceError if another user could write to the folder or replace it.
+
+    The folder's name can be guessed, and a cache contains code that gets run.
+    """
     parent = folder.parent.stat()
     is_open = parent.st_mode & 0o022 and not parent.st_mode & stat.S_ISVTX
     if is_open or parent.st_uid not in (0, OVERFLOW_UID, os.geteuid()):

@@ -30,7 +30,10 @@ class ProcessSource:
         return sorted(int(name) for name in names_in(self._procfs) if name.isdecimal() and self._holds_gpu(name))
 
     def describe(self, pid: int) -> CacheUser | None:
-        """Reading another process's memory can block behind that process, so each has a call of its own."""
+        """Returns the identity and cache variables of one process.
+
+        Reading another process's memory can block, so each process gets a separate call.
+        """
         try:
             folder = os.open(f"{self._procfs}/{pid}", os.O_RDONLY | os.O_DIRECTORY)
             try:

@@ -135,7 +135,7 @@ def argument_usage(action):
 
 
 def with_flags_as_code(text):
-    return re.sub(r"--[a-z-]+", r"`\g<0>`", text)
+    return re.sub(r"--for (?:slurm|npd)|--[a-z-]+", r"`\g<0>`", text)
 
 
 def cache_reference():

@@ -94,7 +94,7 @@ def make_parser(first_argument: str = "") -> Parser:
     parser = Parser(
         prog="gpunode-exporter",
         description="Prometheus exporter for AMD and NVIDIA GPU nodes. With no command, it runs serve.",
-        epilog="Each command has its own --help. To try it without a GPU, run: gpunode-exporter --demo",
+        epilog="Each command has its own --help. To try it without a GPU, run serve --demo.",
     )
     parser.add_argument("--version", action="version", version=f"gpunode-exporter {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -288,6 +288,7 @@ def _jit_cache_flags(parser: Parser) -> None:
 
 
 def _exec_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s [-h] -- COMMAND [ARGUMENT ...]"
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the command to run, with its arguments"
     )
@@ -335,7 +336,7 @@ def _control_flags(parser: Parser) -> None:
         dest="health.control_socket",
         type=_path,
         metavar="PATH",
-        help=f"the daemon's control socket (default {DEFAULT_CONTROL_SOCKET})",
+        help=f"the control socket on which the daemon listens (default {DEFAULT_CONTROL_SOCKET})",
     )
 
 

@@ -58,7 +58,7 @@ def online(node, server, **variables):
     ("token", "status", "words"),
     [
         (TOKEN, "ok", "The token gives access to meta-llama/Llama-3.2-1B"),
-        (TOKEN + "\n", "ok", "opens"),
+        (TOKEN + "\n", "ok", "gives access"),
         ("", "warn", "no token"),
         ("hf_WrongSecret", "warn", "refused"),
         ("hf_NoLicence", "warn", "has no access"),

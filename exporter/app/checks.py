@@ -10,7 +10,7 @@ from exporter.core.snapshot import Snapshot
 
 @check("survey_finished")
 def survey_finished(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """Appears, as unknown, only for a slow source that gave nothing, so that its checks could not run."""
+    """A slow source, such as a cache scan, gave no result, so its checks are unknown. It is absent otherwise."""
     for status in snapshot.sources:
         if status.is_survey and status.failure:
             message = f"The checks of {status.source} could not run: {explain(status.failure)}"

@@ -11,7 +11,9 @@ def per_source(name: str, help: str, read: Callable[[SourceStatus], float | None
     return per_node(
         name,
         help,
-        lambda report: {(it.source, it.target): read(it) for it in report.snapshot.sources if it.needed},
+        lambda report: {
+            (status.source, status.target): read(status) for status in report.snapshot.sources if status.needed
+        },
         by=("source", "target"),
     )
 
@@ -21,12 +23,16 @@ def usage(name: str, help: str, read: Callable[[ProcessUsage], float]) -> Family
 
 
 class SourceCollector(FamilyCollector):
-    """How each source of readings did. `target` is a GPU, or empty for the source as a whole."""
+    """The status of each source of readings. `target` is a GPU, or is empty for the source itself."""
 
     title = "Sources"
     families = (
-        per_source("source_up", "1 if the source answered in this reading.", lambda status: status.failure is None),
-        per_source("source_duration_seconds", "How long the answer took.", lambda status: status.duration_seconds),
+        per_source(
+            "source_up", "1 if the source answered in the latest reading.", lambda status: status.failure is None
+        ),
+        per_source(
+            "source_duration_seconds", "How long the source took to answer.", lambda status: status.duration_seconds
+        ),
         per_node(
             "source_errors_total",
             "Readings in which the source failed.",
@@ -35,7 +41,8 @@ class SourceCollector(FamilyCollector):
         ),
         per_node(
             "source_stuck_seconds",
-            "The age of a call that has missed its deadline, with the vendor function or file that it is in.",
+            "How long a call that missed its deadline has been running. call is the vendor function or the file that "
+            "it is waiting for.",
             lambda report: {
                 (status.source, status.target, status.failure.stuck_call): status.failure.stuck_seconds
                 for status in report.snapshot.sources
@@ -45,7 +52,7 @@ class SourceCollector(FamilyCollector):
         ),
         per_node(
             "source_unused_info",
-            "A source that is not available and that this node can do without, such as NVML with no NVIDIA GPU.",
+            "A source that is not available and that this node does not need, such as NVML with no NVIDIA GPU.",
             lambda report: {
                 (status.source, status.failure.reason): 1
                 for status in report.snapshot.sources
@@ -55,7 +62,7 @@ class SourceCollector(FamilyCollector):
         ),
         per_node(
             "source_info",
-            "The versions behind a source. cuda_version is the newest CUDA that the driver supports.",
+            "The versions of a source's driver and library. cuda_version is the newest CUDA that the driver supports.",
             lambda report: {
                 (status.source, driver.driver_version, driver.cuda_version, driver.library_version): 1
                 for status in report.snapshot.sources
@@ -74,22 +81,30 @@ class ExporterCollector(FamilyCollector):
         per_node("exporter_build_info", "The exporter's version.", lambda report: {__version__: 1}, by=("version",)),
         per_node(
             "exporter_simulated",
-            "1 under --demo, when every value on the page is simulated.",
+            "1 under --demo, when every value in /metrics is simulated.",
             lambda report: report.snapshot.simulated,
         ),
         per_node(
             "exporter_reading_timestamp_seconds",
-            "When this reading began. Requests within sampling.share_window share one.",
+            "When the latest reading began. Requests within sampling.share_window share one reading.",
             lambda report: round(report.snapshot.taken_at.wall_seconds, 3),
         ),
         usage("process_start_time_seconds", "When the server started.", lambda used: used.start_time_seconds),
-        usage("process_cpu_seconds_total", "CPU time, that of past workers included.", lambda used: used.cpu_seconds),
+        usage(
+            "process_cpu_seconds_total",
+            "CPU time of the server and its workers, including workers that have exited.",
+            lambda used: used.cpu_seconds,
+        ),
         usage(
             "process_resident_memory_bytes",
-            "Resident memory. Pages that processes share are counted for each.",
+            "Resident memory of the server and its workers. Shared memory is counted once for each process.",
             lambda used: used.resident_bytes,
         ),
-        usage("process_open_fds", "Open file descriptors.", lambda used: used.open_fds),
-        usage("process_threads", "Threads.", lambda used: used.threads),
-        usage("processes", "The server and its workers, with any that cannot be reaped.", lambda used: used.processes),
+        usage("process_open_fds", "Open file descriptors of the server and its workers.", lambda used: used.open_fds),
+        usage("process_threads", "Threads of the server and its workers.", lambda used: used.threads),
+        usage(
+            "processes",
+            "The number of the exporter's processes, including workers that are stuck and cannot be killed.",
+            lambda used: used.processes,
+        ),
     )

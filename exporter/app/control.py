@@ -126,13 +126,17 @@ class Controller:
 
 @asynccontextmanager
 async def controlled(daemon: Daemon, path: Path | None) -> AsyncIterator[None]:
-    """Serves the control socket at `path`. The daemon is still of use without it, so a failure is only logged."""
+    """Serves the control socket at `path`. The daemon is useful without the socket, so a failure is only logged."""
     server = None
     try:
         if path:
             server = await asyncio.start_unix_server(Controller(daemon).serve, sock=_listen(path))
     except OSError as error:
-        log.warning("pause, resume, reset and ack will not work", socket=str(path), error=error.strerror or str(error))
+        log.warning(
+            "cannot open the control socket, so commands such as ack and reset will not work",
+            socket=str(path),
+            error=error.strerror or str(error),
+        )
     try:
         yield
     finally:
@@ -149,7 +153,7 @@ def _listen(path: Path) -> socket.socket:
                 raise OSError("another daemon is listening on it")
         path.unlink()
     listener = socket.socket(socket.AF_UNIX)
-    # The file takes this mode from its first moment.
+    # Setting the mode before `bind` means that the file is never open to other users.
     os.fchmod(listener.fileno(), 0o600)
     listener.bind(str(path))
     return listener
@@ -177,11 +181,11 @@ async def _carry_out(
                 return Reply(False, str(error))
             except (OSError, RuntimeError, asyncio.TimeoutError) as error:
                 subject = "history" if isinstance(request, History) else "evidence"
-                return Reply(False, f"the {subject} cannot be read: {str(error) or 'its disk does not answer'}")
+                return Reply(False, f"the {subject} cannot be read: {str(error) or 'the disk is not responding'}")
 
 
 async def _fail_unless_saved(sampler: Sampler, reply: Reply) -> Reply:
-    """Returns the reply to a change, turned into a failure if the state file should hold the change and does not."""
+    """Returns the reply to a change, or a failure if the change could not be saved to the state file."""
     problem = await sampler.health.why_unsaved()
     if not problem:
         return reply
@@ -218,7 +222,7 @@ async def _acknowledge(sampler: Sampler, request: Acknowledge | Removed, acked_b
     if await sampler.forget_gpu(request.gpu, acked_by):
         return Reply(True, f"GPU {request.gpu} is no longer expected.")
     if await sampler.forget_device(request.gpu, acked_by):
-        return Reply(True, f"What was known of {request.gpu} is forgotten. Its findings end as they do after a repair.")
+        return Reply(True, f"Device {request.gpu} is no longer expected. Its findings clear as after a repair.")
     unknown = f"{request.gpu} is not a missing GPU, an RDMA card or an NVSwitch"
     return Reply(False, f"{unknown}. For a GPU that is still on the bus, use sampling.ignore_gpus")
 

@@ -72,7 +72,7 @@ class History(Struct, tag=True):
 
 
 class Evidence(Struct, tag=True):
-    """Asks for all that is kept of one card."""
+    """Asks for everything that is recorded about one card."""
 
     name: Name
 
@@ -84,7 +84,7 @@ class Jobs(Struct, tag=True):
 
 
 class HealthQuery(Struct, tag=True):
-    """Asks for what /health gives. If a fresh reading takes longer than this, the last one will do."""
+    """Asks for the JSON of /health. If a fresh reading takes longer than `patience_seconds`, the last one is used."""
 
     patience_seconds: float
 

@@ -1,4 +1,4 @@
-"""The daemon, apart from how it is reached: its readings, its pages, its log and its reloads."""
+"""The daemon without its HTTP server and control socket: its readings, their `/metrics` text, its log and reloads."""
 
 import asyncio
 import math
@@ -31,11 +31,11 @@ RESTART_KEYS = (
 
 
 class Daemon:
-    """Keeps the page of the latest reading, and logs each check that changes.
+    """Keeps the report and the `/metrics` text of the latest reading, and logs each check that changes.
 
-    It lives on one event loop, and none of its methods blocks that loop on a driver or a disk. A caller waits for a
-    reading no longer than it asks to. A failed GPU, survey, check or collector shows on the page, and a bad config
-    file leaves the old one in effect. Only a bug in the exporter makes `run` raise.
+    It runs on one event loop, and none of its methods blocks that loop on a driver or a disk. A caller waits for a
+    reading no longer than it asks to. A failed GPU, survey, check or collector shows in `/metrics`, and a bad config
+    file leaves the old config in effect. Only a bug in the exporter makes `run` raise.
     """
 
     def __init__(self, config: Config, read_config: Callable[[], Config], *, simulated: bool) -> None:
@@ -57,7 +57,11 @@ class Daemon:
         await asyncio.gather(self.sampler.keep_reading(self._on_snapshot), *publishing)
 
     async def current_page(self, patience_seconds: float = math.inf, *, may_be_partial: bool = True) -> Page:
-        """If the reading outlasts the caller's patience, this is what has come in so far, or else the last page."""
+        """Returns the report and the `/metrics` text of a current reading.
+
+        If the reading takes longer than `patience_seconds`, it returns the values that have arrived so far. Without
+        `may_be_partial`, it returns the last complete reading instead, if there is one.
+        """
         snapshot = await self.sampler.snapshot(patience_seconds)
         if not snapshot.partial:
             return self._page_of(snapshot)
@@ -88,12 +92,12 @@ class Daemon:
     def _page_of(self, snapshot: Snapshot) -> Page:
         if self._page is None or self._page.report.snapshot is not snapshot:
             self._page = Page(make_report(snapshot, self.sampler.config), self._renderer)
-            self._changes.note(self._page.report.results)
+            self._changes.update(self._page.report.results)
         return self._page
 
 
 def _without_restart_keys(new: Config, running: Config) -> Config:
-    """Keeps the running value of each key that a reload cannot change, and says so."""
+    """Returns the new config with the running value of each key that needs a restart, and logs those that differ."""
     for name in RESTART_KEYS:
         section, key = name.split(".")
         value = getattr(getattr(running, section), key)

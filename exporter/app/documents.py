@@ -1,4 +1,4 @@
-"""The JSON of `history` and `evidence`."""
+"""Builds the JSON of the `history`, `evidence` and `jobs` commands."""
 
 import os
 from collections.abc import Iterable
@@ -29,11 +29,11 @@ OF_THE_GPU = ("serial", "uuid", "model", "driver_version", "vbios_version", "par
 
 
 class UnknownName(LookupError):
-    """This error says, in words for the user, that a name does not stand for one GPU."""
+    """Raised if a name matches no GPU, or several. The message is meant for the user."""
 
 
 class Card(NamedTuple):
-    """A GPU that the node has or had, and its last slot."""
+    """A GPU that the node has or had, with its last PCI address."""
 
     address: str
     identity: Identity
@@ -44,7 +44,7 @@ class Card(NamedTuple):
 
 
 def history_document(state: State, name: str | None) -> dict[str, object]:
-    """Returns the entries of the node or of one GPU. Their incidents also have the findings of other GPUs."""
+    """Returns the history of the node, or of the GPU with this name. Its incidents include other GPUs' findings."""
     everything = all_entries(state)
     entries = everything if name is None else entries_named(state, name)
     if entries is None:
@@ -58,9 +58,10 @@ def history_document(state: State, name: str | None) -> dict[str, object]:
 
 
 def evidence_document(state: State, files: list[CardFile], name: str, now: Moment) -> dict[str, object]:
+    """Returns the identity, history and saved captures of the card with this name, as evidence for an RMA."""
     card = _card_named(state, files, name)
     keys = {card.key, card.identity.serial}
-    entries = (it for it in all_entries(state) if card_key(it.gpu, it.uuid, it.serial) in keys)
+    entries = (entry for entry in all_entries(state) if card_key(entry.gpu, entry.uuid, entry.serial) in keys)
     host = {"name": node_name(), "kernel": os.uname().release}
     return {
         "format": EVIDENCE_FORMAT,
@@ -73,16 +74,18 @@ def evidence_document(state: State, files: list[CardFile], name: str, now: Momen
 
 
 def _card_named(state: State, files: list[CardFile], name: str) -> Card:
-    """Finds a card by name. An address names the card that is there, or else the last that was."""
+    """Returns the card with this address, serial or UUID. An address means the card there now, or else the last."""
     cards = [
-        *(Card(it.gpu, Identity(uuid=it.uuid, serial=it.serial)) for it in all_entries(state) if it.gpu),
+        *(Card(entry.gpu, Identity(uuid=entry.uuid, serial=entry.serial)) for entry in all_entries(state) if entry.gpu),
         *(Card(file.address, file.identity) for file in files),
         *(Card(address, gpu.identity) for address, gpu in state.gpus.items()),
     ]
     if address := address_in(name):
         matches = [card for card in cards if card.address == address][-1:]
     else:
-        matches = list({it.key: it for it in cards if name in (it.identity.serial, it.identity.uuid)}.values())
+        matches = list(
+            {card.key: card for card in cards if name in (card.identity.serial, card.identity.uuid)}.values()
+        )
         matches = [card for card in matches if card.identity.uuid] or matches
     if len(matches) > 1:
         raise UnknownName(f"several GPUs have that serial; name one of {', '.join(card.key for card in matches)}")
@@ -96,7 +99,9 @@ def _unknown(name: str) -> UnknownName:
 
 
 def _in_json(entries: Iterable[Entry]) -> list[dict[str, object]]:
-    return [{field: getattr(it, field) for field in (*OF_EVERY_ENTRY, *OF_EACH_KIND[it.kind])} for it in entries]
+    return [
+        {field: getattr(entry, field) for field in (*OF_EVERY_ENTRY, *OF_EACH_KIND[entry.kind])} for entry in entries
+    ]
 
 
 def jobs_document(records: list[JobRecord], job_id: str | None) -> dict[str, object]:

@@ -1,4 +1,7 @@
-"""The verdict in one line, from the JSON of /health. `health` and /health.txt both use it, and it imports little."""
+"""Formats the JSON of /health as one line, for `health` and /health.txt.
+
+A Slurm Prolog imports it, so keep it light.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +12,7 @@ STATUSES = ("ok", "warn", "error", "unknown")
 
 
 class Style(NamedTuple):
-    """A Style is what one caller expects: the word and the exit code of each status, and the longest line."""
+    """The output that one kind of caller expects: each status's word and exit code, and the longest line."""
 
     words: tuple[str, ...]
     exit_codes: tuple[int, ...]
@@ -38,7 +41,7 @@ STYLES: dict[str | None, Style] = {
 
 
 def status_of(document: dict[str, Any], *, acts_on_it: bool) -> tuple[str, str, str]:
-    """The status, the action and the reason. A demo is unknown to a caller that would act on it."""
+    """Returns the status, action and reason from the JSON of /health. With `acts_on_it`, a demo counts as unknown."""
     verdict = document["verdict"]
     action, reason = verdict["action"], str(verdict["reason"])
     if document["simulated"]:
@@ -47,8 +50,8 @@ def status_of(document: dict[str, Any], *, acts_on_it: bool) -> tuple[str, str, 
         return "unknown", "none", reason
     if action != "none":
         return "error" if takes_out_of_service(action) else "warn", action, reason
-    # Other checks are worth a word, and never a drain.
+    # Other failing checks give a warning, and never drain the node.
     problems = (check for check in document["checks"] if check["status"] in ("warn", "error"))
-    # One user's JIT cache says nothing of the node.
+    # A problem in one user's JIT cache is not a problem of the node.
     others = [check["name"] for check in problems if not str(check["target"]).startswith(("user:", "workload:"))]
     return ("warn", action, f"{reason}; see {', '.join(dict.fromkeys(others))}") if others else ("ok", action, reason)

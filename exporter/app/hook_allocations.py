@@ -27,16 +27,17 @@ CLOSE_SECONDS = 2
 
 
 class SavedJobs(Struct):
-    """The content of the file."""
+    """The saved allocations, with the id of the boot in which they were made."""
 
     boot_id: str
     jobs: list[HookJob]
 
 
 class HookAllocations:
-    """Has no timer and no worker. Slurm's cgroups are listed, and the file is written, in threads that nobody awaits.
+    """Tracks the GPUs that the Slurm hook has reported for each job.
 
-    Only the daemon writes the file. A command reads it if it may, so that its cuFFT probe keeps off these GPUs too.
+    It has no timer and no worker: background threads list Slurm's cgroups and write the file. Only the daemon writes
+    the file. A command reads it if it has permission, so that its cuFFT probe avoids these GPUs too.
     """
 
     def __init__(self, config: Config, role: Role, *, simulated: bool) -> None:
@@ -56,7 +57,7 @@ class HookAllocations:
         return {allocation.owner.slurm_job for allocation in self._allocations.held}
 
     def add(self, job: HookJob) -> None:
-        """Adds a job, or replaces it if it was requeued. Over the limit, one that has gone or the oldest is dropped."""
+        """Adds a job, or replaces it if it was requeued. At the limit it drops a vanished job, or else the oldest."""
         jobs = self._without(job.owner.slurm_job)
         if len(jobs) >= MAX_JOBS:
             del jobs[min(jobs, key=lambda job_id: jobs[job_id].gone_since is None)]
@@ -122,14 +123,18 @@ class HookAllocations:
                 await in_thread(partial(_write, path, SavedJobs(self._boot_id, list(jobs.values()))))
             except (OSError, RuntimeError) as error:
                 if self._save_problem != type(error).__name__:
-                    log.warning("a restart would lose Slurm's allocations", file=str(path), error=str(error))
+                    log.warning(
+                        "cannot save Slurm's allocations, so a restart would lose them",
+                        file=str(path),
+                        error=str(error),
+                    )
                 self._save_problem = type(error).__name__
                 return
             self._saved, self._save_problem = jobs, ""
 
 
 def _load(path: Path, boot_id: str) -> dict[str, HookJob]:
-    """Returns the jobs that were saved in this boot. A file that is missing, closed or damaged has none."""
+    """Returns the jobs that were saved in this boot, or none if the file is missing, unreadable or damaged."""
     with suppress(SourceError, DecodeError, UnicodeError, RecursionError):
         saved = json.decode(read_small(path), type=SavedJobs)
         if saved.boot_id == boot_id:

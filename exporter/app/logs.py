@@ -59,7 +59,7 @@ def configure_logging(settings: Log) -> None:
 
 
 def _demote_client_error(record: logging.LogRecord) -> logging.LogRecord:
-    """Anyone can send a malformed request, and must not be able to fill the log with them."""
+    """Returns the record, at debug level if it is a client's error, so that bad requests cannot fill the log."""
     error = record.exc_info[1] if record.exc_info else None
     if type(error).__module__.startswith("aiohttp.http") or isinstance(error, ConnectionError):
         record.levelno, record.levelname = logging.DEBUG, "DEBUG"
@@ -76,7 +76,7 @@ class ChangeLog:
     def __init__(self) -> None:
         self._statuses: dict[tuple[str, str], Status] = {}
 
-    def note(self, results: list[CheckResult]) -> None:
+    def update(self, results: list[CheckResult]) -> None:
         before, self._statuses = self._statuses, {(result.name, result.target): result.status for result in results}
         for name, target in sorted(before.keys() - self._statuses.keys()):
             if before[name, target] in ("warn", "error"):

@@ -24,9 +24,12 @@ def read_once(
     for_a_person: bool = False,
     on_wait: Callable[[list[str]], None] = lambda _: None,
 ) -> Snapshot:
-    """The surveys run beside the reading. One that has not finished by `doctor.deadline` is reported as such."""
+    """Returns one reading of the GPUs, with the results of the wanted surveys, which run at the same time.
+
+    A survey that has not finished by `doctor.deadline` is reported as timed out.
+    """
     if for_a_person:
-        # Without persistence mode, NVML starts every GPU afresh, which takes seconds.
+        # Without persistence mode, NVML initialises every GPU again, which takes seconds.
         patience = max(config.sampling.startup_deadline, config.doctor.deadline)
         config = replace(config, sampling=replace(config.sampling, startup_deadline=patience))
 

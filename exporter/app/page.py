@@ -20,9 +20,11 @@ from exporter.gpus import feature as gpus
 from exporter.health import feature as health
 
 T = TypeVar("T")
-COLLECTOR_UP = Family("collector_up", "1 if the collector rendered its families.", ("collector",), lambda _: ())
+COLLECTOR_UP = Family(
+    "collector_up", "1 if this group of metrics was rendered without an error.", ("collector",), lambda _: ()
+)
 ALL_FAMILIES = (*(family for collector in COLLECTORS for family in collector.families), COLLECTOR_UP)
-SIMULATED_BANNER = b"# SIMULATED: this page comes from gpunode-exporter --demo, and describes no real hardware.\n"
+SIMULATED_BANNER = b"# SIMULATED: these metrics come from gpunode-exporter --demo, and describe no real hardware.\n"
 
 
 def families_under(compat: Compat) -> list[Family]:
@@ -70,7 +72,7 @@ class Renderer:
             name = collector.name()
             try:
                 output = run(collector(report, disabled))
-            except Exception as error:  # noqa: BLE001 - one collector's fault must not empty the page
+            except Exception as error:  # noqa: BLE001 - one collector's fault must not empty /metrics
                 if self._working.get(name, True):
                     logging.getLogger(__name__).error(
                         "collector failed", extra={"collector": name, "error": repr(error)}
@@ -93,7 +95,7 @@ def render_for_evidence(snapshot: Snapshot) -> str:
 
 
 class Page:
-    """One Report's text, which is rendered at most once however many requests share it."""
+    """A Report with its `/metrics` text, which is rendered at most once however many requests share it."""
 
     def __init__(self, report: Report, renderer: Renderer) -> None:
         self.report = report
@@ -105,5 +107,5 @@ class Page:
 
     @cached_property
     def metrics_gzipped(self) -> bytes:
-        # The lowest level already shrinks the page tenfold, at a fraction of the default's time.
+        # The lowest level already shrinks the text tenfold, in a fraction of the default level's time.
         return gzip.compress(self.metrics, compresslevel=1, mtime=0)

@@ -38,13 +38,13 @@ class GpuNodeCollector(Collector):
         self._reading = asyncio.run_coroutine_threadsafe(self._sampler.keep_reading(lambda _: None), self._loop)
 
     def describe(self) -> Iterable[Metric]:
-        """Every family that may be collected. It reads no GPU."""
+        """Returns every metric family that may be collected, without reading a GPU."""
         disabled = families_matching(self._config.web.disabled_families, self._config.compat)
         families = families_under(self._config.compat)
         return [to_metric(family, ()) for family in families if family.name not in disabled]
 
     def collect(self) -> Iterable[Metric]:
-        """Reads the GPUs, within `sampling.deadline`. A closed collector gives nothing."""
+        """Reads the GPUs within `sampling.deadline` and returns their metrics, or nothing after `close`."""
         if os.getpid() != self._pid:
             raise RuntimeError("a GpuNodeCollector does not survive a fork; make one in the child")
         with self._lock:

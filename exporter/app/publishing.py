@@ -12,7 +12,7 @@ from exporter.kubernetes.publisher import Publisher
 
 
 def make_publisher(sampler: Sampler) -> Publisher:
-    """Returns a publisher whose status is a record of each of the sampler's Snapshots."""
+    """Returns a publisher for this node, and makes the sampler add its status to each Snapshot."""
     api = ApiServer(os.environ, Path(sampler.config.kubernetes.service_account_dir))
     publisher = Publisher(api, current_moment, verdict_line, sampler.refresh_allocations)
     sampler.publisher_records = lambda: (publisher.status,)

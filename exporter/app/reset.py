@@ -15,8 +15,8 @@ from exporter.health.verdict import describe, open_findings
 async def begin_reset(sampler: Sampler, request: BeginReset) -> tuple[Reply, FinishReset | None]:
     """Plans the reset on a fresh reading, and pauses the daemon unless the reset is refused.
 
-    Returns the reply and, if it paused, the request that ends the reset with no GPU recorded. A pause that someone
-    began earlier is lifted for the reading, and is put back afterwards.
+    Returns the reply and, if it paused, a request that ends the reset without recording any GPU. If the daemon was
+    already paused, it resumes for the reading, and that pause is restored afterwards.
     """
     await sampler.first_snapshot()
     earlier_pause_end = 0.0
@@ -62,7 +62,7 @@ def _status_of(finding: Finding) -> str:
 
 
 async def _restore_pause(sampler: Sampler, end_boot_seconds: float) -> bool:
-    """Pauses the daemon until that time and returns True, unless the time has passed."""
+    """Pauses the daemon until `end_boot_seconds` and returns True, or returns False if that time has passed."""
     seconds = end_boot_seconds - current_moment().boot_seconds
     if seconds > 0:
         await sampler.pause(seconds)

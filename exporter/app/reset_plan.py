@@ -13,7 +13,7 @@ from exporter.health.state import RememberedGpu
 
 
 class ResetRefusedError(Exception):
-    """The reset must not begin. The message tells the user why."""
+    """Raised if a reset must not begin. The message tells the user why."""
 
 
 def chosen_gpus(request: BeginReset, snapshot: Snapshot) -> list[GpuStatus]:
@@ -23,7 +23,7 @@ def chosen_gpus(request: BeginReset, snapshot: Snapshot) -> list[GpuStatus]:
     known = {gpu.address: gpu for gpu in snapshot.gpus}
     for address in request.gpus:
         if address not in known:
-            raise ResetRefusedError(f"the daemon knows no GPU at {address}. It has: {', '.join(known) or 'none'}")
+            raise ResetRefusedError(f"the daemon knows no GPU at {address}. Its GPUs are: {', '.join(known) or 'none'}")
     chosen = [known[address] for address in dict.fromkeys(request.gpus)]
     if not request.gpus:
         chosen = [gpu for gpu in snapshot.gpus if not gpu.identity.is_integrated]

@@ -37,18 +37,19 @@ from exporter.workers.pool import SHUTDOWN_GRACE_SECONDS, WorkerPool
 RELEASE_MARGIN_SECONDS = 5
 # In a storm of events, this limits how often they are judged and saved.
 JUDGING_PAUSE_SECONDS = 0.3
-# A scraper with the same interval as ours is given time to arrive first, so that the GPUs are not read twice.
+# The idle interval is stretched a little, so that a scraper with the same interval arrives first and the GPUs are not
+# read twice.
 IDLE_SLACK = 1.05
 # A reading waits for a backlog of kernel lines until this share of its deadline has passed.
 LOG_SHARE = 0.5
 
 
 class Sampler:
-    """Owns the workers, the surveys and the tracker, and gives Snapshots.
+    """Takes Snapshots of the node. It owns the workers, the surveys and the health tracker.
 
-    Threads: every method runs on one event loop, and none blocks it on a driver. At most one poll is under way, and
-    callers share it. Time: a Snapshot comes within `sampling.deadline`, plus a moment to save the state. Failure: a
-    GPU, library or survey that fails is named in the Snapshot, and is tried again; it never raises here.
+    Every method runs on one event loop, and none blocks it on a driver. At most one reading is under way, and callers
+    share it. A Snapshot is ready within `sampling.deadline`, plus a moment to save the state. A GPU, library or survey
+    that fails raises nothing here: it is named in the Snapshot, and is tried again.
     """
 
     def __init__(
@@ -122,13 +123,15 @@ class Sampler:
         await asyncio.gather(*self._background)
 
     def reconfigure(self, config: Config) -> None:
-        """The sources change with the next reading, so that none is cut short."""
+        """Applies a new config. The GPU sources change at the next reading, so that no reading is interrupted."""
         self.config = config
         self._tracker.reconfigure(config)
         self._may_be_due.set()
         self._follow_surveys()
 
     async def first_snapshot(self) -> Snapshot:
+        """Returns the first reading, which also starts the libraries and reads the kernel log's backlog."""
+
         async def warm_up_and_read() -> Snapshot:
             warming = [] if self.paused_until else [self._reader.warm_up()]
             path = self._start_data_path_poll(self.config.sampling.startup_deadline)
@@ -140,9 +143,10 @@ class Sampler:
         return await asyncio.shield(self._first)
 
     async def snapshot(self, patience_seconds: float = math.inf) -> Snapshot:
-        """Joins the reading that is under way or has just been made, or starts one.
+        """Returns a current Snapshot. It shares a reading that is under way or very recent, or else starts one.
 
-        An impatient caller gets what has come in so far. The reading goes on, so nobody else sees its gaps.
+        After `patience_seconds` it returns a partial Snapshot of the values that have arrived. The reading continues,
+        so other callers still get all of it.
         """
         is_old = self._is_outdated or self.seconds_since_reading >= self.config.sampling.share_window
         is_shared = True
@@ -155,7 +159,7 @@ class Sampler:
             return replace(self._complete(self._so_far(current)), partial=True)
         finished = task.result()
         if is_shared:
-            # The reading may have been judged before a line that this caller must hear of.
+            # The shared reading may be older than a kernel log line that this caller's verdict must include.
             await self.health.publish_latest_lines()
             if self._newest and self._newest.find(Health) is not self.health.reported:
                 self._announce(self.with_surveys(self._newest))
@@ -163,7 +167,7 @@ class Sampler:
         return self._newest or finished
 
     async def fresh_snapshot(self) -> Snapshot:
-        """Takes a new reading, in which the driver is asked again even for the settings that are usually kept."""
+        """Returns a new reading, in which the driver is asked again even for the values that are usually cached."""
         await self._settle()
         self._reader.forget_answers()
         self._is_outdated = True
@@ -177,6 +181,7 @@ class Sampler:
         await self.snapshot()
 
     def with_surveys(self, snapshot: Snapshot) -> Snapshot:
+        """Returns the Snapshot with the latest records of health, jobs, allocations and the surveys."""
         records, statuses = self.surveys.current()
         records = self.hook_allocations.added_to(records)
         if self.publisher_records:
@@ -199,7 +204,7 @@ class Sampler:
             self._announce(self.with_surveys(self._newest))
 
     async def pause(self, seconds: float) -> list[int]:
-        """Returns once no worker can hold a GPU, or else with the pids of those that will not die."""
+        """Stops every worker that uses a GPU, for this many seconds. Returns the pids of any that did not exit."""
         await self._settle()
         # What has been queued or logged so far is from before the pause, and so from before any reset in it.
         await self._reader.collect_xids()
@@ -215,6 +220,7 @@ class Sampler:
         return self._pids_on_gpus
 
     async def resume(self) -> Snapshot:
+        """Ends a pause, starts the libraries again, and returns a new reading."""
         await self._settle()
         self.health.apply_events()
         self._tracker.resume(current_moment())
@@ -233,6 +239,7 @@ class Sampler:
         await self._publish()
 
     async def acknowledge(self, gpu: str | None, name: str | None, acked_by: AckedBy) -> list[Finding]:
+        """Clears the open findings that match, and returns them. None matches any GPU, or any name."""
         await self._settle()
         self.health.apply_events()
         ended = self._tracker.acknowledge(gpu, name, acked_by, current_moment())
@@ -240,6 +247,7 @@ class Sampler:
         return ended
 
     async def forget_gpu(self, address: str, acked_by: AckedBy) -> bool:
+        """Stops expecting a GPU that was removed on purpose. Returns False if it is unknown or still on the bus."""
         await self._settle()
         self._reader.scan_bus()
         if forgotten := self._inventory.forget(address):
@@ -285,7 +293,7 @@ class Sampler:
                 await asyncio.shield(self._latest[1])
 
     def _seconds_until_due(self) -> float:
-        """Returns how soon the GPUs must be read: after an idle interval, or sooner to confirm a fault in view."""
+        """Returns how soon the GPUs must be read: after an idle interval, or sooner to confirm a pending fault."""
         if self._is_outdated and self.publisher_records:
             return 0  # The node's conditions must follow an `ack` or a pause, and no scrape may come to show it.
         seconds = self.config.sampling.idle_interval * IDLE_SLACK - self.seconds_since_reading
@@ -294,7 +302,7 @@ class Sampler:
         return seconds
 
     async def _judge_events(self) -> None:
-        """Judges each event with no reading, which a dying GPU could hold up until its deadline."""
+        """Applies fault events as they arrive. It takes no reading, which a failing GPU could delay."""
         while await self._has_event.wait():
             self._has_event.clear()
             if await self.health.publish_new_events() and self._newest:
@@ -342,7 +350,7 @@ class Sampler:
         self._inventory.add(self._tracker.lost_gpus(self._inventory.bus or {}))
         current = Poll(self._inventory, self._errors, config.sampling.deadline, patience_seconds, paused_until)
         if self._tracker.debouncer.awaits_confirmation:
-            # An answer that the source has kept cannot confirm itself.
+            # A pending finding must be confirmed by a fresh answer from the driver, and not by a cached one.
             self._reader.forget_answers()
         self.hook_allocations.look_if_due(config)
         path = self._data_path_poll = self._start_data_path_poll(config.sampling.deadline)
@@ -369,7 +377,7 @@ class Sampler:
         return self._data_path.start_poll(self.config, self._inventory.bus, self._inventory.gpus, seconds)
 
     def _so_far(self, current: Poll) -> Snapshot:
-        """What has come in from the GPUs and the data path in the latest reading."""
+        """Returns a Snapshot of the GPU and data path values that have arrived so far in this reading."""
         if self._simulated:
             path = simulated_data_path(self.config.data_path, current.started - self._started)
         else:

@@ -8,12 +8,15 @@ from contextlib import suppress
 
 from exporter.base.waiting import comes_true
 
-# slurmd starts only after this service is ready, so a first reading that does not end must not hold it up for long.
+# slurmd starts only after this service is ready, so a first reading that hangs must not delay it for long.
 FIRST_READING_SECONDS = 30
 
 
 async def keep_systemd_informed(has_read_gpus: Callable[[], bool]) -> None:
-    """The watchdog follows the event loop and not the GPUs: restarting the exporter cures no hung GPU."""
+    """Sends systemd READY=1 after the first reading, and then its watchdog messages.
+
+    The watchdog covers the event loop and not the GPUs, because restarting the exporter cannot fix a hung GPU.
+    """
     # Taken out of the environment, so that no worker inherits them.
     address, microseconds = os.environ.pop("NOTIFY_SOCKET", ""), os.environ.pop("WATCHDOG_USEC", "")
     if address:

@@ -1,4 +1,4 @@
-"""The exporter's own use of the host."""
+"""Measures the CPU time, memory and other resources that the exporter itself uses."""
 
 import os
 import time
@@ -34,7 +34,7 @@ class UsageMeter:
                 threads += int(fields[THREADS])
                 processes += 1
                 open_fds += len(names_in(f"/proc/{process}/fd"))
-        # The kernel rounds a reaped worker's time afresh, which can take a tick off the sum.
+        # The kernel rounds a worker's time again when it is reaped, which can lower the sum by a tick.
         self._cpu_ticks = max(self._cpu_ticks, cpu_ticks)
         cpu_seconds = self._cpu_ticks / TICKS_PER_SECOND
         return ProcessUsage(self._start_time_seconds, cpu_seconds, resident_bytes, open_fds, threads, processes)

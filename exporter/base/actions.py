@@ -1,4 +1,4 @@
-"""What a finding can call for, from the mildest to the worst."""
+"""The actions that a finding can call for, from the mildest to the most severe."""
 
 from typing import Literal, get_args
 

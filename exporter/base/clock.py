@@ -8,7 +8,7 @@ LAST_SECONDS_OF_9999 = 253_402_300_799
 
 
 class Moment(NamedTuple):
-    """One instant on two clocks. Durations are measured on the boot clock, because a time server steps the other."""
+    """One instant on the wall clock and the boot clock. Durations use the boot clock, which NTP never steps."""
 
     wall_seconds: float
     boot_seconds: float  # CLOCK_MONOTONIC, which all processes and the kernel log share

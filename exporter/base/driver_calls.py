@@ -1,4 +1,4 @@
-"""Which driver call each thread is in, so that a hang has a location and a call has a duration."""
+"""Tracks which driver call each thread is in, so that a hang can be located and each call can be timed."""
 
 import threading
 import time
@@ -26,13 +26,14 @@ class DriverCall:
         if _durations is not None:
             _durations[self.name].append(time.monotonic() - self.started)
 
-    def note_error(self) -> None:
+    def record_error(self) -> None:
+        """Records that this call failed. If it was also slow, the job's later calls do not count as progress."""
         if time.monotonic() - self.started >= SLOW_SECONDS:
             FAILING_SINCE.setdefault(threading.get_ident(), self.started)
 
 
 def record_durations() -> dict[str, list[float]]:
-    """Returns a table that gains the seconds of every later call in this process."""
+    """Starts to time every driver call in this process, and returns the dict that collects the seconds by name."""
     global _durations
     _durations = defaultdict(list)
     return _durations

@@ -16,6 +16,7 @@ MAX_TEXT_BYTES = 32 << 20
 
 
 def replace_file(path: Path, content: bytes, mode: int) -> None:
+    """Writes the file atomically, by renaming a temporary file over it. It follows a symlink."""
     import tempfile  # It loads three compression libraries, which a worker that only reads files does not need.
 
     target = Path(os.path.realpath(path))
@@ -60,7 +61,7 @@ def read_small(path: Path) -> bytes:
 
 
 def parse_json(path: Path, content: bytes, expected: type = dict) -> Any:
-    """Python's own parser, which also wrote these files: they can hold Infinity."""
+    """Returns the parsed JSON, or raises SourceError. It uses Python's parser, since the files may contain Infinity."""
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -83,7 +84,7 @@ def require_folder(path: Path) -> None:
 
 
 def require_listable(*folders: Path) -> None:
-    """`glob` and `exists` pass over a closed folder in silence, which would look like an empty one."""
+    """Raises SourceError if a folder may not be listed. `glob` and `exists` would treat it as an empty folder."""
     for folder in folders:
         with suppress(FileNotFoundError, NotADirectoryError):
             try:

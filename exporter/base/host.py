@@ -6,7 +6,7 @@ from exporter.base.units import text
 
 
 def node_name() -> str:
-    """A pod's own host name is not its node's, so the Helm chart passes that in NODE_NAME."""
+    """Returns the node's name. The Helm chart passes it in NODE_NAME, because a pod has a host name of its own."""
     return text(os.environ.get("NODE_NAME") or os.uname().nodename)
 
 

@@ -18,12 +18,12 @@ FILESYSTEMS = NETWORK_FILESYSTEMS | frozenset({
 
 
 class Mount(NamedTuple):
-    """A Mount is one line of a process's mount table."""
+    """One line of a process's mount table."""
 
     point: str
     device: int
     filesystem: str
-    read_only_everywhere: bool  # and not merely in this view of it
+    read_only_everywhere: bool  # the filesystem is read-only, and not only this mount
 
 
 def read_mounts(mountinfo: Path) -> list[Mount]:
@@ -42,6 +42,9 @@ def known_name(filesystem: str) -> str:
 
 
 def mount_of(path: str, mounts: list[Mount], device: int | None = None) -> Mount | None:
-    """The deepest mount above the path, and the latest of those. The device, if known, rules out covered mounts."""
+    """Returns the mount that contains the path: the deepest one, and of those the latest.
+
+    `device`, if it is known, rules out mounts that another mount covers.
+    """
     above = [mount for mount in reversed(mounts) if f"{path}/".startswith(mount.point.rstrip("/") + "/")]
     return max(above, key=lambda mount: (mount.device == device, len(mount.point)), default=None)

@@ -11,7 +11,7 @@ CAPABILITY_VERSION_3 = 0x20080522
 LIBC = ctypes.CDLL(None, use_errno=True)
 # The numbers of setgroups, setresgid and setresuid.
 CREDENTIAL_CALLS = {"x86_64": (116, 119, 117), "aarch64": (159, 149, 147)}
-# As an argument of those, it leaves that id alone.
+# Passing this to setresgid or setresuid leaves that id unchanged.
 NO_ID = 0xFFFFFFFF
 
 
@@ -31,10 +31,10 @@ def become(uid: int, gid: int, groups: Iterable[int], capabilities: int) -> None
 
 
 def borrow_rights(uid: int, gid: int, groups: Sequence[int]) -> None:
-    """Gives the calling thread alone a user's rights to files, for good.
+    """Permanently gives the calling thread, and no other, a user's file permissions.
 
-    libc would change every thread, so these are bare system calls. The real and saved ids stay as they are, which
-    keeps that user from sending signals to a process that also serves others.
+    libc would change every thread, so this makes raw system calls. The real and saved ids stay as they are, which keeps
+    that user from sending signals to a process that also serves others.
     """
     if (numbers := CREDENTIAL_CALLS.get(os.uname().machine)) is None:
         raise OSError(errno.ENOSYS, "the system calls of this architecture are not known")

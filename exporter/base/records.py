@@ -42,11 +42,11 @@ Origin = Literal[
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
-    """A Record is an immutable reading that can be sent from a worker to the server."""
+    """The base class of immutable readings that a worker can send to the server."""
 
 
 class Failure(Record, frozen=True):
-    """A Failure says why there is no reading. After a timeout, it names the driver call that hangs."""
+    """The reason why there is no reading. After a timeout, it also names the driver call that hangs."""
 
     reason: Reason
     detail: str = ""
@@ -56,6 +56,7 @@ class Failure(Record, frozen=True):
 
 
 def explain(failure: Failure) -> str:
+    """Returns the failure as text for a person, such as "timeout (no answer from nvmlInit)"."""
     if failure.reason in ("error", "garbage", "not_found") and failure.detail:
         return failure.detail
     reason = failure.reason.replace("_", " ")
@@ -63,7 +64,7 @@ def explain(failure: Failure) -> str:
 
 
 class SourceError(Exception):
-    """A source raises this when it cannot give a reading. Its `failure` is what the server receives."""
+    """Raised by a source that cannot give a reading. The server receives its `failure`."""
 
     def __init__(self, reason: Reason, detail: str = "", origin: Origin = "target") -> None:
         super().__init__(detail or reason)

@@ -12,7 +12,7 @@ INITIAL_PID_NAMESPACE = "pid:[4026531836]"
 
 
 class ReadError(SourceError):
-    """A ReadError says that a file opened, and the driver behind it then gave an error in place of its content."""
+    """Raised if a file could be opened, but the driver returned an error when it was read."""
 
 
 def read_bytes(path: str, *, one_page: bool = False) -> bytes:
@@ -66,7 +66,7 @@ def optional_text(path: str) -> str:
 
 
 def link_name(path: str) -> str:
-    """The last part of a symlink's target, or nothing if there is no such link."""
+    """Returns the last part of a symlink's target, or an empty string if there is no such link."""
     try:
         return os.readlink(path).rpartition("/")[2]  # noqa: PTH115
     except OSError:
@@ -81,10 +81,10 @@ def names_in(path: str) -> list[str]:
 
 
 def loaded_libraries(name: str) -> list[str]:
-    """The paths of this process's shared libraries whose names start so."""
+    """Returns the paths of this process's shared libraries whose file names start with `name`."""
     return sorted(set(re.findall(rf"/\S*/{re.escape(name)}[^/\s]*", optional_text("/proc/self/maps"))))
 
 
 def sees_host_processes(procfs: str) -> bool:
-    """Whether this procfs holds the host's pids. One at another path was mounted from the host for that purpose."""
+    """Returns True if this procfs shows the host's pids. A procfs outside /proc is assumed to be the host's."""
     return procfs != "/proc" or link_name("/proc/self/ns/pid") == INITIAL_PID_NAMESPACE

@@ -58,10 +58,10 @@ def lanes(width: float) -> int:
 
 
 def text(value: str) -> str:
-    """Printable and bounded, for a label."""
+    """Returns the text for use as a label: its first 128 characters, without the unprintable ones."""
     return "".join(filter(str.isprintable, value[:128])).strip()
 
 
 def printable(value: str) -> str:
-    """Whole, with control characters and undecodable bytes spelt out, for a message."""
+    """Returns the text for use in a message, with control characters and undecodable bytes escaped."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in value[:4096])

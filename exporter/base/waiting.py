@@ -1,4 +1,4 @@
-"""Waits for what gives no event to wait on, such as a process or a disk."""
+"""Helpers that wait for a condition, an event or a thread without blocking the event loop."""
 
 import asyncio
 import threading
@@ -12,6 +12,7 @@ POLL_SECONDS = 0.02
 
 
 async def comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+    """Polls the condition, and returns True once it is true, or False after this many seconds."""
     give_up_at = time.monotonic() + seconds
     while not condition():
         if time.monotonic() >= give_up_at:
@@ -30,7 +31,10 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
 
 
 async def poll_in_thread(condition: Callable[[], bool], interval_seconds: float) -> None:
-    """Returns once the condition is true, after one interval at least. Waking a thread costs a third of the loop."""
+    """Returns once the condition is true, after at least one interval.
+
+    It polls in a thread, because waking a thread costs a third as much as waking the event loop.
+    """
     is_cancelled = threading.Event()
 
     def poll() -> None:
@@ -40,14 +44,17 @@ async def poll_in_thread(condition: Callable[[], bool], interval_seconds: float)
     try:
         await in_thread(poll)
     except RuntimeError:
-        # There is no thread to be had, so the caller looks for itself.
+        # No thread could be started, so this returns after one interval and the caller checks the condition.
         await asyncio.sleep(interval_seconds)
     finally:
         is_cancelled.set()
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike an executor's, this thread does not keep the process from ending if it hangs. Raises RuntimeError."""
+    """Runs `work` in a new thread and returns its future. Raises RuntimeError if no thread can be started.
+
+    Unlike an executor's thread, this one does not keep the process from exiting if it hangs.
+    """
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 

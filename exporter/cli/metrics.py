@@ -15,7 +15,7 @@ def run(options: Namespace) -> int:
     config = read_settings(options)
     configure_logging(config.log)
     report = make_report(read_once(config, lambda survey: survey.is_light, simulated=options.demo), config)
-    ChangeLog().note(report.results)
+    ChangeLog().update(report.results)
     page = Renderer().render(report)
     if options.output is None:
         sys.stdout.buffer.write(page)

@@ -1,4 +1,4 @@
-"""What a check is, and what it says."""
+"""How a check is declared, and the results that it gives."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
@@ -24,7 +24,7 @@ class CheckResult(Struct, frozen=True):
     message: str
     suggestion: str = ""
     action: Action = "none"
-    # An unknown that is a standing limit of the node, and leaves the overall status alone.
+    # True for an unknown result that is a permanent limit of the node. It does not affect the overall status.
     advisory: bool = False
 
     @classmethod
@@ -38,7 +38,7 @@ class CheckResult(Struct, frozen=True):
         *,
         advisory: bool = False,
     ) -> "CheckResult":
-        """A result with no name yet. `Check.run` gives it the check's."""
+        """Returns a result with no name. `Check.run` fills in the name of the check."""
         return cls("", target, status, message, suggestion, action, advisory)
 
 

@@ -13,7 +13,7 @@ NOT_FINITE = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
 
 
 class Encoder:
-    """Writes metric families as text, and reuses what has not changed since the last page."""
+    """Writes metric families as text, and reuses the text that has not changed since the last scrape."""
 
     def __init__(self) -> None:
         self._writers: dict[str, FamilyWriter] = {}
@@ -27,7 +27,7 @@ class Encoder:
 
 
 class FamilyWriter:
-    """Writes one family, page after page."""
+    """Writes one metric family's text, and keeps it for the next scrape."""
 
     def __init__(self, family: Family) -> None:
         self.family = family
@@ -57,7 +57,7 @@ class FamilyWriter:
             self._rows = rows
 
     def _fill_template(self, rows: list[Row]) -> str:
-        # A repeated series would make Prometheus reject samples, and cannot survive a dict.
+        # The dict also removes any repeated series, which would make Prometheus reject samples.
         values = {labels: value + 0.0 for labels, value in rows if value is not None}
         series = list(values)
         if series != self._series:

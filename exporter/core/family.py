@@ -44,9 +44,9 @@ class Family(NamedTuple):
 
 
 class Columns:
-    """Rows as two lists: the labels of each thing, and its value or its values `by` further labels.
+    """A family's rows as two lists: the labels of each item, and its value or its values `by` further labels.
 
-    Two pages compare quickly in this form, so the rows are built only for a family that has changed.
+    Two scrapes are quick to compare in this form, so the rows are built only for a family that has changed.
     """
 
     def __init__(self, labels: Sequence[Labels], values: list[Any], by: Labels) -> None:
@@ -95,7 +95,7 @@ class FamilyCollector(Collector):
         return cls.__name__.removesuffix("Collector").lower()
 
     def collect(self) -> Iterator[Metric]:
-        """Yields metrics for a prometheus_client registry. The page uses the Encoder, which gives the same values."""
+        """Yields metrics for a prometheus_client registry. `/metrics` uses the Encoder, which gives the same values."""
         return (metric for family, rows in self.rows() if (metric := to_metric(family, rows)).samples)
 
 
@@ -113,7 +113,10 @@ def to_metric(family: Family, rows: Iterable[Row]) -> Metric:
 
 
 def per_each(things: Callable[[Report], list[tuple[Labels, T]]], *labels: str) -> Declare[T]:
-    """Makes a way to declare families about one kind of thing. `things` gives each with its values for `labels`."""
+    """Returns a function, such as `per_gpu`, that declares metric families with a series for each item.
+
+    `things` returns the items of a Report, each with its values for `labels`.
+    """
 
     def labels_and_things(report: Report) -> tuple[list[Labels], list[T]]:
         found = report.derive(things)
@@ -134,11 +137,13 @@ def _gpus(report: Report) -> list[tuple[Labels, Gpu]]:
 
 
 def _links(report: Report) -> list[tuple[Labels, Link]]:
-    return [((address, it.protocol, str(it.port)), it) for (address,), gpu in _gpus(report) for it in gpu.links]
+    return [((address, link.protocol, str(link.port)), link) for (address,), gpu in _gpus(report) for link in gpu.links]
 
 
 def _partitions(report: Report) -> list[tuple[Labels, Partition]]:
-    return [((address, str(it.id)), it) for (address,), gpu in _gpus(report) for it in gpu.partitions]
+    return [
+        ((address, str(partition.id)), partition) for (address,), gpu in _gpus(report) for partition in gpu.partitions
+    ]
 
 
 per_node = per_each(lambda report: [((), report)])
@@ -148,4 +153,5 @@ per_partition = per_each(_partitions, "gpu", "partition")
 
 
 def one_of(states: Iterable[str], current: str | None) -> dict[str, bool]:
+    """Returns True for the current state and False for each other one, or nothing if the state is unknown."""
     return {} if current is None else {state: state == current for state in states}

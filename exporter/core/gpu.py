@@ -15,7 +15,7 @@ FABRIC_HEALTH = ("healthy", "unhealthy", "limited")
 
 
 class Driver(Record, frozen=True):
-    """The software that a source reads through."""
+    """The versions and paths of the driver, library and binding that a source uses."""
 
     driver_version: str = ""
     cuda_version: str = ""
@@ -56,7 +56,7 @@ def gpu_name(address: str, index: int | None, slot: str) -> str:
 
 
 class Link(Record, frozen=True):
-    """A Link is one reading of one XGMI or NVLink port."""
+    """One reading of one XGMI or NVLink port."""
 
     protocol: Literal["xgmi", "nvlink"]
     port: int
@@ -83,7 +83,7 @@ class Die(Record, frozen=True):
     """One reading of one compute die of an AMD card, which AMD calls an XCD or XCC."""
 
     index: int  # from 0 across the whole card
-    partition: int | None = None  # the id of its Partition; None on a card in one piece, or if it is not known
+    partition: int | None = None  # the id of its Partition; None if the card has none, or if it is not known
     utilization_ratio: float | None = None  # from 0 to 1
     clock_hertz: float | None = None
     # Raw firmware ticks for which the die ran below its clock limit, out of `Gpu.firmware_ticks_total`. The reasons,
@@ -94,7 +94,7 @@ class Die(Record, frozen=True):
 
 
 class GpuProcess(Record, frozen=True):
-    """A GpuProcess is a process that the driver lists on a GPU, by its pid on the host."""
+    """A process that the driver lists on a GPU, identified by its pid on the host."""
 
     pid: int
     memory_bytes: int | None
@@ -102,7 +102,7 @@ class GpuProcess(Record, frozen=True):
 
 
 class Memory(Record, frozen=True):
-    """This is one reading of a GPU's memory."""
+    """One reading of a GPU's own memory (VRAM)."""
 
     total_bytes: int
     free_bytes: int
@@ -196,7 +196,7 @@ class Gpu(Record, frozen=True):
     fabric_state: str | None = None
     fabric_health: str | None = None
 
-    # Only dcgm-exporter's names show these. What would cost a request is read only if they are served.
+    # Only dcgm-exporter's metric names use these. Those that cost a driver call are read only if the names are served.
     performance_state: int | None = None
     throttle_mask: int | None = None  # NVML's own bits
     policy_seconds_total: dict[str, float] = {}  # thermal, low_utilization
@@ -215,12 +215,12 @@ class Gpu(Record, frozen=True):
 
     @property
     def is_empty(self) -> bool:
-        """Whether the driver has answered "unsupported" to everything, as it can for a GPU that is gone."""
+        """True if the driver answered "unsupported" to everything, as it can for a GPU that is gone."""
         return not (self.suspended or self.memory or self.temperature_celsius or self.utilization_ratio)
 
 
 class Occupancy(Record, frozen=True):
-    """Whether anyone else is using a GPU, or would be in the way."""
+    """What is using a GPU, and the modes in which a cuFFT probe would disturb it."""
 
     processes: int
     busy: bool

@@ -6,7 +6,7 @@ from exporter.base.actions import Action
 
 # A PCI address, with or without its function.
 GPU = r"(?P<gpu>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)"
-# Events that the search for a reset knows by name.
+# The events that the health code refers to by name, to tell when a GPU was reset.
 DRIVER_LOADED = "driver_loaded"
 RESET = "reset"
 RESET_BY_USER = "reset_by_user"
@@ -24,9 +24,9 @@ class Wording(NamedTuple):
     """
 
     pattern: str
-    example: str  # a whole message, about the GPU at 0000:65:00.0
+    example: str  # a complete message, about the GPU at 0000:65:00.0
     source: str  # the driver's file
-    versions: str  # of the driver, in which the wording was read
+    versions: str  # the driver versions whose source has this wording
 
 
 class KernelEvent(NamedTuple):
@@ -36,7 +36,7 @@ class KernelEvent(NamedTuple):
     meaning: str  # follows "the kernel logged"
     wordings: tuple[Wording, ...]
     finding: str = ""
-    action: Action | None = None  # if it is not the finding's usual one
-    next_step: str = ""  # likewise
+    action: Action | None = None  # set if it differs from the finding's usual action
+    next_step: str = ""  # set if it differs from the finding's usual next step
     is_counted: bool = True  # in gpunode_gpu_events_total
     is_effect: bool = False  # it often follows from another fault, even another GPU's

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Report:
-    """A Report is a Snapshot with its config and check results. It is all that a collector may look at."""
+    """A Snapshot with its config and the results of its checks. Collectors read nothing else."""
 
     def __init__(self, snapshot: Snapshot, config: Config, checks: Iterable[Check], made_at: Moment) -> None:
         self.snapshot = snapshot
@@ -22,12 +22,12 @@ class Report:
         self._derived: dict[object, Any] = {}
 
     def derive(self, compute: Callable[["Report"], T]) -> T:
-        """Computes once what several metric families need."""
+        """Returns `compute(self)`, which is computed only once however many metric families need it."""
         if compute not in self._derived:
             self._derived[compute] = compute(self)
         derived: T = self._derived[compute]
         return derived
 
     def drop_derived(self) -> None:
-        """A derived value may refer to the Report, and that cycle would keep the reading until a full GC."""
+        """Discards the derived values. One may refer to the Report, and that cycle would last until a full GC."""
         self._derived.clear()

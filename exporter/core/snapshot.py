@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class BusDevice(Record, frozen=True):
-    """A BusDevice is a GPU as the PCI bus shows it, with the kernel driver that is bound to it, if any."""
+    """A GPU as the PCI bus shows it, with the kernel driver that is bound to it, if any."""
 
     vendor: Vendor
     kernel_driver: str
@@ -20,7 +20,7 @@ class BusDevice(Record, frozen=True):
 
     @property
     def passed_through(self) -> bool:
-        """Whether it is set aside for a virtual machine, and so is not this host's to read."""
+        """True if the device is reserved for a virtual machine, so that the host must not read it."""
         # A vGPU host's functions are bound to nvidia, or to nothing. Only amdgpu runs a host's own jobs on one.
         if self.is_virtual_function:
             return self.kernel_driver != "amdgpu"
@@ -36,15 +36,15 @@ class GpuStatus(Record, frozen=True):
     source: str = ""
     reading: Gpu | None = None
     failure: Failure | None = None
-    # As last read. The partitions are None until they have been.
+    # These are kept from the last successful reading. `partitions` is None until they have been read once.
     processes: tuple[GpuProcess, ...] = ()
     partitions: tuple[Partition, ...] | None = None
-    # The answer to an earlier poll, which came after its deadline. It is too old for the page, and still evidence.
+    # An earlier poll's answer that missed its deadline. It is too old for `/metrics`, but the health rules use it.
     late_reading: Gpu | None = None
 
 
 class SourceStatus(Record, frozen=True):
-    """How a source did, as a whole (no target) or for one target."""
+    """The result of reading one source. `target` names a GPU, or is empty for the source itself."""
 
     source: str
     target: str = ""
@@ -56,7 +56,7 @@ class SourceStatus(Record, frozen=True):
 
 
 class ProcessUsage(Record, frozen=True):
-    """This is what the exporter and its workers use of the host, added together."""
+    """The resources that the exporter and its workers use, added together."""
 
     start_time_seconds: float
     cpu_seconds: float
@@ -79,7 +79,7 @@ class Snapshot(Record, frozen=True, dict=True):
     usage: ProcessUsage | None = None
     hostname: str = ""
     simulated: bool = False
-    for_a_person: bool = False  # and not for a daemon: the caller's own caches and settings matter
+    for_a_person: bool = False  # True for a command, where the caller's own caches and settings matter
     partial: bool = False  # the poll has not finished
     reload_error: str = ""
     available_memory_bytes: int | None = None  # of the host
@@ -114,6 +114,6 @@ class Snapshot(Record, frozen=True, dict=True):
 
 
 def gpu_kinds(snapshot: Snapshot) -> list[GpuStatus]:
-    """Picks one GPU of each model, and a readable one where there is one."""
+    """Returns one GPU of each model, preferring one that could be read."""
     known = sorted((gpu for gpu in snapshot.gpus if gpu.identity.model), key=lambda gpu: gpu.reading is not None)
     return list({gpu.identity.model: gpu for gpu in known}.values())

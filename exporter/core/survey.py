@@ -27,7 +27,7 @@ async def _take_nothing(name: str) -> Records:
 
 
 class SurveyContext(NamedTuple):
-    """What a survey may use."""
+    """The workers and the callbacks that a survey may use."""
 
     workers: OneShotWorkers
     recent_snapshot: Callable[[], Awaitable[Snapshot]]
@@ -43,18 +43,18 @@ class SurveyContext(NamedTuple):
 
 
 class Survey(ABC):
-    """A slow source, which is asked on an interval of its own. No scrape waits for one."""
+    """A slow source, such as a cache scan, that runs on an interval of its own. No scrape waits for a survey."""
 
     name: ClassVar[str]
-    holds_gpu: ClassVar[bool] = False  # so it is stopped by `pause`
-    is_light: ClassVar[bool] = True  # enough for `metrics`, which may run every few seconds
-    follows_readings: ClassVar[bool] = False  # so it also runs after each reading
+    holds_gpu: ClassVar[bool] = False  # if True, `pause` stops it
+    is_light: ClassVar[bool] = True  # if True, the `metrics` command runs it, perhaps every few seconds
+    follows_readings: ClassVar[bool] = False  # if True, it also runs after each reading
 
     def __init__(self, context: SurveyContext) -> None:
         self.context = context
 
     def settings(self, config: Config) -> object:
-        """What it depends on. A reload that changes this starts it afresh."""
+        """Returns the settings that the survey depends on. A reload that changes them restarts the survey."""
         return None
 
     def first_delay_seconds(self, config: Config) -> float:
@@ -70,11 +70,11 @@ class Survey(ABC):
 
     @abstractmethod
     def interval_seconds(self, config: Config) -> float | None:
-        """None if it is off."""
+        """Returns the time between runs, or None if the survey is turned off."""
 
     @abstractmethod
     async def take(self, config: Config) -> Records:
-        """The records to add to each Snapshot."""
+        """Runs the survey once, and returns the records to add to each Snapshot."""
 
 
 class Taken(NamedTuple):
@@ -97,6 +97,7 @@ class Schedule:
         self._waiting: dict[Survey, tuple[float, asyncio.Event]] = {}
 
     def current(self) -> tuple[Records, list[SourceStatus]]:
+        """Returns the records and the status of each survey whose last run has not expired."""
         fresh = [taken for taken in self._taken.values() if taken.expires_at > time.monotonic()]
         records = tuple(record for taken in fresh for record in taken.found)
         return records, sorted((taken.status for taken in fresh), key=lambda status: status.source)
@@ -153,7 +154,7 @@ class Schedule:
                 self._waiting[survey] = 0, is_due  # even a reading that ends during this run
             else:
                 self._waiting.pop(survey, None)
-            # A reload that has not started it afresh may still have changed a timeout.
+            # This uses the latest config, since a reload may change a timeout without restarting the survey.
             await self._take(survey, self._config)
             seconds = survey.interval_seconds(config) or 0
             earliest = time.monotonic() + seconds - survey.early_seconds(self._config)

@@ -1,7 +1,7 @@
-"""Reads GPUs through one source, and keeps a bad GPU from taking the others with it.
+"""Reads GPUs through one source, and keeps a failing GPU from affecting the readings of the others.
 
-Healthy GPUs share a worker. A GPU that may have crashed it, or has hung it, gets a worker of its own until it reads
-again. That worker can be crashed, killed and started afresh at no cost to the rest.
+Healthy GPUs share a worker. A GPU that has hung that worker, or may have crashed it, gets a worker of its own until it
+can be read again. That worker can crash or be restarted without affecting the other GPUs.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ LONGEST_RENEWAL_FACTOR = 16
 
 
 class Backend:
-    """The workers of one GpuSource. Its vendor is None for the demo, which has GPUs of every vendor."""
+    """Manages the workers of one GpuSource. `vendor` is None for the demo, which has GPUs of both vendors."""
 
     def __init__(
         self, spec: BackendSpec, vendor: Vendor | None, config: Config, pool: WorkerPool, on_xids: XidListener
@@ -47,7 +47,7 @@ class Backend:
         self._recovered: set[str] = set()
         self._is_stopped = False
         self._listed_by: Worker[GpuSource] | None = None
-        # For each GPU that keeps failing: when a fresh start is next due, and the wait before that.
+        # For each GPU that keeps failing: when the library's next restart is due, and the current interval.
         self._renewals: dict[str, tuple[float, float]] = {}
 
     def reconfigure(self, config: Config) -> None:
@@ -62,7 +62,7 @@ class Backend:
             if stuck := own.long_stuck_calls():
                 own.fail(_stopped(stuck))
             own.advance_renewal()
-        # A listing that is stuck on one GPU holds up nothing else.
+        # A stuck `identify` call blocks no other call, so it is no reason to replace the worker.
         stuck = {
             call: job
             for call, job in self.shared.long_stuck_calls().items()
@@ -106,12 +106,12 @@ class Backend:
             self._renew_while_failing(address, failing=reason not in (None, "timeout", "crashed"))
             if reason != "crashed" or not self._isolate(address):
                 return outcome
-            # The suspect now has a back-off of its own, and the others should not wait on its account.
+            # The GPU that may have caused the crash now has its own back-off, so the others need not wait.
             self.shared.end_backoff()
         return await self._read_alone(address, deadline)
 
     def end_isolation(self, address: str) -> None:
-        """Lets the GPU's own worker, if it has one, end before the next reading. Another backend has read the GPU."""
+        """Marks the GPU's own worker, if any, to be stopped before the next reading: another backend has read it."""
         if address in self._isolated:
             self._recovered.add(address)
 
@@ -119,7 +119,7 @@ class Backend:
         await asyncio.gather(*map(self._collect_xids, self._open_workers()))
 
     def watch_xids(self) -> None:
-        """Has each open worker tell of new Xids between readings, for as long as it lives."""
+        """Makes each open worker report new Xids between readings, until that worker ends."""
 
         async def watch(worker: Worker[GpuSource]) -> None:
             while news := (await worker.call(math.inf, GpuSource.next_xids, XID_POLL_SECONDS)).value:
@@ -212,7 +212,7 @@ class Backend:
 
     def _isolate(self, address: str) -> bool:
         """Gives the GPU a worker of its own and returns True, if that is possible."""
-        # A source with one thread is AMD SMI, whose start opens every GPU. The sysfs source stands in for it.
+        # The only single-threaded source is AMD SMI, which opens every GPU at its start. Sysfs is its fallback.
         if self._spec.one_thread or not address or self._is_stopped:
             return False
         self._isolated.setdefault(address, self._new_worker())
@@ -236,7 +236,7 @@ def _address_in(call: Call) -> str:
 
 
 def _source_settings(config: Config) -> tuple[object, ...]:
-    """Returns all that a worker takes from the config."""
+    """Returns the settings that a worker uses. The workers are replaced if a reload changes any of them."""
     return (
         config.amd,
         config.nvidia,

@@ -1,4 +1,4 @@
-"""Whether the exporter can see the GPUs, and if not, why."""
+"""The checks that say whether the exporter can read the GPUs, and why not."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from exporter.gpus.vendors import VENDORS
 
 KERNEL_LOG = "Look for the cause in the kernel log: journalctl -k -g 'NVRM|amdgpu'"
 SUGGESTIONS: dict[Reason, str] = {
-    "unknown_table": "Upgrade AMD SMI or the exporter to one that knows this driver.",
+    "unknown_table": "Upgrade AMD SMI or the exporter to a version that supports this driver.",
     "not_found": "Bind the GPU to its driver and let the exporter see it, or list it in sampling.ignore_gpus.",
     "lost": f"Drain the node and reboot it. {KERNEL_LOG}",
     "reset_required": "Drain the GPU, then run gpunode-exporter reset with its address.",
@@ -21,6 +21,7 @@ SLOW_START = f"If NVML is only slow to start, turn persistence mode on: sudo nvi
 
 
 def suggest(vendor: Vendor, failure: Failure) -> str:
+    """Returns the next step to suggest for a GPU or a library that has this failure."""
     if failure.stuck_call == "nvmlInit":
         return SLOW_START
     return VENDORS[vendor].suggestions.get(failure.reason) or SUGGESTIONS.get(failure.reason, KERNEL_LOG)
@@ -28,7 +29,7 @@ def suggest(vendor: Vendor, failure: Failure) -> str:
 
 @check("gpus_present")
 def gpus_present(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """The node has at least one GPU to watch. Having none is a warning, and no more."""
+    """The node has at least one GPU to monitor. A node with no GPU gets only a warning."""
     if snapshot.paused_until_seconds:
         return
     if snapshot.gpus:
@@ -39,9 +40,9 @@ def gpus_present(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
         return
     reasons = [f"{source.source}: {explain(source.failure)}" for source in snapshot.sources if source.failure]
     if snapshot.bus is not None:
-        left_out = f"the {len(snapshot.bus)} on the PCI bus are passed through or switched off in the config"
+        left_out = f"the {len(snapshot.bus)} on the PCI bus are passed through or disabled in the config"
         reasons.insert(0, left_out if snapshot.bus else "none is on the PCI bus")
-    suggestion = "If the node should have one, check that lspci lists it. It is picked up as soon as it appears."
+    suggestion = "If the node should have a GPU, check that lspci lists it. The exporter finds a new GPU by itself."
     yield CheckResult.of(
         "warn", f"No AMD or NVIDIA GPU was found: {'; '.join(reasons) or 'no library lists one'}", suggestion
     )
@@ -49,7 +50,7 @@ def gpus_present(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 @check("gpu_readable")
 def gpu_readable(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """Each GPU answered this reading. It is a warning if part of the answer was an error or garbage."""
+    """Each GPU answered the latest reading. It is a warning if some values failed or were invalid."""
     for gpu in snapshot.gpus:
         if gpu.failure:
             failure, device = gpu.failure, (snapshot.bus or {}).get(gpu.address)
@@ -60,30 +61,34 @@ def gpu_readable(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
             )
         elif gpu.reading:
             gaps = {part: gap for part, gap in gpu.reading.gaps.items() if gap.reason != "unsupported"}
-            # Counters in doubt are settled by the next reading, and are nothing for a person to act on.
+            # The next readings confirm or reject a suspect counter, so there is nothing for a person to do.
             gaps.pop("counters", None)
             if first := next(iter(gaps.values()), None):
                 message = f"Read through {gpu.source}, without {', '.join(gaps)}: {explain(first)}"
                 yield CheckResult.of("warn", message, suggest(gpu.vendor, first), gpu.address)
             else:
-                message = "Asleep, and left so" if gpu.reading.suspended else f"Read through {gpu.source}"
+                message = (
+                    "Suspended, and not woken for a reading" if gpu.reading.suspended else f"Read through {gpu.source}"
+                )
                 yield CheckResult.of("ok", message, target=gpu.address)
 
 
 @check("amd_library")
 def amd_library(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """AMD SMI works, where it is installed. Sysfs stands in for it, so a failure is a warning."""
+    """AMD SMI works, if it is installed. A failure is only a warning, because the exporter then reads sysfs."""
     statuses = [status for status in snapshot.sources if status.source == "amdsmi"]
     if not statuses or config.amd.backend != "auto":
         return
     served_instead = {gpu.address for gpu in snapshot.gpus if gpu.source == "sysfs"}
     failed = [status for status in statuses if status.failure and status.target in ("", *served_instead)]
     if failed and (failure := failed[0].failure):
-        # A path in the config says that the library is wanted.
+        # If `amd.rocm_path` is set, the user expects the library to be there.
         if failed[0].needed or (config.amd.rocm_path and failure.reason == "no_library"):
-            yield CheckResult.of("warn", f"Sysfs stands in for AMD SMI: {explain(failure)}", suggest("amd", failure))
+            yield CheckResult.of(
+                "warn", f"Sysfs is used because AMD SMI failed: {explain(failure)}", suggest("amd", failure)
+            )
         else:
-            yield CheckResult.of("ok", f"Sysfs is used, and not AMD SMI: {explain(failure)}")
+            yield CheckResult.of("ok", f"Sysfs is used instead of AMD SMI: {explain(failure)}")
     elif driver := statuses[0].driver:
         yield CheckResult.of(
             "ok", f"{driver.library_path}, with binding {driver.binding_version} in {driver.binding_path}"

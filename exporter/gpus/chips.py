@@ -1,8 +1,8 @@
-"""What each chip does in hardware.
+"""The number formats and FlashAttention versions that each chip supports in hardware.
 
-Features do not grow steadily with compute capability, so chips are named one by one, and one that is not named is
-unknown. The number formats are the matrix instructions that ptxas 13.0 and LLVM 22 accept for the chip. FlashAttention
-follows the targets of its builds.
+A higher compute capability does not always have more features, so each chip is listed, and an unlisted chip is unknown.
+The number formats are those of the matrix instructions that ptxas 13.0 and LLVM 22 accept for the chip. FlashAttention
+support follows the targets of its builds.
 """
 
 from exporter.core.gpu import Identity
@@ -34,7 +34,7 @@ _BY_CHIP = {
 
 
 def chip_of(identity: Identity) -> str:
-    """The compute capability, or the gfx target."""
+    """Returns an NVIDIA GPU's compute capability, an AMD GPU's gfx target, or an empty string if it is unknown."""
     if identity.compute_capability:
         return "{}.{}".format(*identity.compute_capability)
     return identity.architecture if identity.architecture.startswith("gfx") else ""

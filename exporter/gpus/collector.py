@@ -52,15 +52,15 @@ def _link_traffic(direction: str, help: str, read: Callable[[Link], int | None])
 
 
 class InventoryCollector(FamilyCollector):
-    """Which GPUs there are, and which of them answered."""
+    """Which GPUs the node has, and which of them could be read."""
 
     title = "Inventory"
     families = (
         Family(
             "gpu_info",
-            "A GPU's identity, as last read: it stays while the GPU is down. What was never read is empty. "
-            "`slot` is its position on the baseboard, and is empty for a PCIe card. `nvlink_domain` is the "
-            "UUID.CLIQUE of an NVLink fabric that spans nodes, such as a GB200 rack.",
+            "A GPU's identity as last read, which is kept while the GPU is down. Labels that were never read are "
+            "empty. `slot` is the GPU's position on the baseboard, and is empty for a PCIe card. `nvlink_domain` is "
+            "the UUID.CLIQUE of an NVLink fabric that spans nodes, such as a GB200 rack.",
             (
                 "gpu",
                 "vendor",
@@ -79,7 +79,7 @@ class InventoryCollector(FamilyCollector):
         ),
         per_node(
             "gpu_up",
-            "1 if this reading reached the GPU.",
+            "1 if the GPU could be read.",
             lambda report: {
                 gpu.address: gpu.reading is not None for gpu in report.snapshot.gpus if gpu.reading or gpu.failure
             },
@@ -87,37 +87,37 @@ class InventoryCollector(FamilyCollector):
         ),
         per_node(
             "gpu_failure_info",
-            "Why this reading did not reach the GPU.",
+            "The reason why the GPU could not be read.",
             lambda report: {(gpu.address, gpu.failure.reason): 1 for gpu in report.snapshot.gpus if gpu.failure},
             by=("gpu", "reason"),
         ),
         per_gpu(
             "gpu_missing_info",
-            "A part of the GPU's reading that is left off the page, and why. An unsupported one may be kept for "
-            "a minute.",
+            "A group of the GPU's values that is missing from /metrics, and the reason. The reason unsupported may be "
+            "cached for a minute.",
             lambda gpu: {(part, gap.reason): 1 for part, gap in gpu.gaps.items()},
             by=("part", "reason"),
         ),
         per_node(
             "gpu_source_info",
-            "The source that gave this reading of the GPU: nvml, amdsmi, sysfs or demo.",
+            "The source that the GPU was read through: nvml, amdsmi, sysfs or demo.",
             lambda report: {(gpu.address, gpu.source): 1 for gpu in report.snapshot.gpus if gpu.source},
             by=("gpu", "source"),
         ),
         per_gpu(
             "gpu_suspended",
-            "1 if the card is in runtime suspend. It is then left asleep, and has no values (AMD).",
+            "1 if the card is in runtime suspend. The exporter does not wake it, so it has no other values (AMD).",
             lambda gpu: gpu.suspended,
         ),
         per_node(
             "gpus_expected",
-            "GPUs that are on the PCI bus, are listed by a library, or are remembered; or "
-            "health.expected_gpus if that is more.",
+            "The number of GPUs that are on the PCI bus, are listed by a library or were seen earlier, or "
+            "health.expected_gpus if that is higher.",
             lambda report: max(len(report.snapshot.gpus), report.config.health.expected_gpus or 0),
         ),
         per_node(
             "gpus_usable",
-            "GPUs that this reading reached.",
+            "The number of GPUs that could be read.",
             lambda report: (
                 None
                 if report.snapshot.paused_until_seconds
@@ -125,18 +125,21 @@ class InventoryCollector(FamilyCollector):
             ),
         ),
         per_node(
-            "gpus_on_bus", "GPUs on the PCI bus, less those set aside for virtual machines.", _on_bus, ("vendor",)
+            "gpus_on_bus",
+            "The number of GPUs on the PCI bus, without those reserved for virtual machines.",
+            _on_bus,
+            ("vendor",),
         ),
         per_gpu("gpu_compute_capability", "CUDA compute capability, such as 9.0 (NVIDIA).", _compute_capability),
         per_gpu(
             "gpu_persistence_mode_enabled",
-            "1 if the driver keeps the GPU started while no process has it open (NVIDIA). Kept for a minute.",
+            "1 if the driver keeps the GPU initialised while no process has it open (NVIDIA). Cached for a minute.",
             lambda gpu: gpu.persistence_mode,
         ),
         per_gpu("gpu_mig_enabled", "1 if MIG is on (NVIDIA).", lambda gpu: gpu.mig_enabled),
         per_partition(
             "gpu_partition_info",
-            "A MIG GPU instance, or an AMD compute partition. A card in one piece has none.",
+            "A MIG GPU instance, or an AMD compute partition. A card that is not partitioned has none.",
             lambda partition: {(partition.profile, partition.uuid): 1},
             by=("profile", "uuid"),
         ),
@@ -150,12 +153,12 @@ class LoadCollector(FamilyCollector):
     families = (
         per_gpu(
             "gpu_memory_total_bytes",
-            "GPU memory (NVML MemoryInfo; amdgpu mem_info_vram_total).",
+            "Total GPU memory (NVML MemoryInfo; amdgpu mem_info_vram_total).",
             lambda gpu: gpu.memory.total_bytes if gpu.memory else None,
         ),
         per_gpu(
             "gpu_memory_used_bytes",
-            "GPU memory in use, without what is reported as reserved.",
+            "GPU memory in use, not counting reserved memory.",
             lambda gpu: gpu.memory.used_bytes if gpu.memory else None,
         ),
         per_gpu(
@@ -165,7 +168,7 @@ class LoadCollector(FamilyCollector):
         ),
         per_gpu(
             "gpu_memory_reserved_bytes",
-            "GPU memory that the driver and firmware keep (NVIDIA).",
+            "GPU memory that is reserved for the driver and firmware (NVIDIA).",
             lambda gpu: gpu.memory.reserved_bytes if gpu.memory else None,
         ),
         per_gpu(
@@ -182,12 +185,14 @@ class LoadCollector(FamilyCollector):
         ),
         per_gpu(
             "gpu_host_memory_primary",
-            "1 for a GPU whose programs get the host's memory in place of VRAM, such as an APU or a GB10. "
-            "Other GPUs have no series.",
+            "1 if the GPU's programs use the host's memory instead of VRAM, as on an APU or a GB10. Other GPUs have "
+            "no series.",
             lambda gpu: 1 if gpu.host_memory and gpu.host_memory.is_primary else None,
         ),
         per_partition(
-            "gpu_partition_memory_total_bytes", "A partition's memory.", lambda partition: partition.memory_total_bytes
+            "gpu_partition_memory_total_bytes",
+            "A partition's total memory.",
+            lambda partition: partition.memory_total_bytes,
         ),
         per_partition(
             "gpu_partition_memory_used_bytes",
@@ -196,22 +201,23 @@ class LoadCollector(FamilyCollector):
         ),
         per_gpu(
             "gpu_utilization_ratio",
-            "Share of the last second or less in which an engine was busy: compute, memory (the bus, not how full), "
-            "encoder or decoder (NVML UtilizationRates; amdgpu average_gfx_activity and average_umc_activity).",
+            "The share of the last second or less in which an engine was busy: compute, memory (the bus, not the "
+            "space used), encoder or decoder (NVML UtilizationRates; amdgpu average_gfx_activity and "
+            "average_umc_activity).",
             lambda gpu: gpu.utilization_ratio,
             by=("engine",),
         ),
         per_gpu(
             "gpu_activity_ratio",
-            "Use of a unit against its peak, averaged since the previous reading: graphics, sm, sm_occupancy, tensor, "
-            "dram, fp64, fp32 or fp16 (NVML GPM, Hopper on).",
+            "A unit's activity as a share of its peak, averaged since the previous reading: graphics, sm, "
+            "sm_occupancy, tensor, dram, fp64, fp32 or fp16 (NVML GPM, Hopper and later).",
             lambda gpu: gpu.activity_ratio,
             by=("unit",),
         ),
         per_gpu(
             "gpu_partition_activity_ratio",
-            "Use of a unit against the MIG instance's own peak, averaged since the previous reading. The units are "
-            "those of gpu_activity_ratio (NVML GPM, Hopper on).",
+            "A unit's activity as a share of the MIG instance's own peak, averaged since the previous reading. The "
+            "units are those of gpu_activity_ratio (NVML GPM, Hopper and later).",
             _partition_activity,
             by=("partition", "unit"),
         ),
@@ -219,7 +225,7 @@ class LoadCollector(FamilyCollector):
 
 
 class ThermalCollector(FamilyCollector):
-    """Heat and power, and the clocks that they hold down."""
+    """Each GPU's temperatures, power and clocks, and the reasons why it is throttled."""
 
     title = "Temperature, power and clocks"
     families = (
@@ -231,8 +237,8 @@ class ThermalCollector(FamilyCollector):
         ),
         per_gpu(
             "gpu_temperature_limit_celsius",
-            "A sensor's limit: max_operating, slowdown or shutdown (NVML TemperatureThreshold; hwmon crit, emergency). "
-            "It is kept for a minute.",
+            "A sensor's limit: max_operating, slowdown or shutdown (NVML TemperatureThreshold; hwmon crit, "
+            "emergency). Cached for a minute.",
             lambda gpu: gpu.temperature_limit_celsius,
             by=("sensor", "limit"),
         ),
@@ -248,12 +254,12 @@ class ThermalCollector(FamilyCollector):
             by=("limit",),
         ),
         per_gpu(
-            "gpu_fan_speed_ratio", "The fan speed asked for, against its maximum.", lambda gpu: gpu.fan_speed_ratio
+            "gpu_fan_speed_ratio", "The fan's target speed, as a share of its maximum.", lambda gpu: gpu.fan_speed_ratio
         ),
         per_gpu("gpu_power_watts", "Power drawn (NVML PowerUsage; amdgpu socket power).", lambda gpu: gpu.power_watts),
         per_gpu(
             "gpu_power_limit_watts",
-            "The power cap in force (NVML EnforcedPowerLimit; hwmon power1_cap).",
+            "The enforced power cap (NVML EnforcedPowerLimit; hwmon power1_cap).",
             lambda gpu: gpu.power_limit_watts,
         ),
         per_gpu(
@@ -263,39 +269,40 @@ class ThermalCollector(FamilyCollector):
         ),
         per_gpu(
             "gpu_clock_hertz",
-            "A clock's present speed: graphics, memory, and on NVIDIA sm and video. AMD's graphics is the first die's.",
+            "A clock's current frequency: graphics, memory, and on NVIDIA also sm and video. On AMD, graphics is the "
+            "clock of the first die.",
             lambda gpu: gpu.clock_hertz,
             by=("clock",),
         ),
         per_gpu(
             "gpu_clock_max_hertz",
-            "A clock's top speed (NVIDIA). Kept until a reset or a reload.",
+            "A clock's maximum frequency (NVIDIA). Cached until a reset or a reload.",
             lambda gpu: gpu.clock_max_hertz,
             by=("clock",),
         ),
         per_gpu(
             "gpu_throttle_active",
-            "1 if this reason holds the clocks down: now on NVIDIA, MI100 and MI200, and at any time since the "
-            "previous reading on later AMD cards. idle and power_cap are ordinary.",
+            "1 if the GPU is throttled for this reason: at this moment on NVIDIA, MI100 and MI200, and at any time "
+            "since the previous reading on later AMD cards. idle and power_cap are normal.",
             lambda gpu: gpu.throttle_active,
             by=("reason",),
         ),
         per_gpu(
             "gpu_throttle_seconds_total",
-            "Time for which this reason has held the clocks down. NVIDIA's driver counts it. On AMD the exporter adds "
-            "it up from the residency ticks, from its second reading on.",
+            "Time for which the GPU has been throttled for this reason. NVIDIA's driver counts it. On AMD the "
+            "exporter computes it from the firmware's ticks, starting with its second reading.",
             lambda gpu: gpu.throttle_seconds_total,
             by=("reason",),
         ),
         per_gpu(
             "gpu_throttle_ticks_total",
-            "Firmware ticks in which this reason held the clocks down (amdgpu residency_acc).",
+            "Firmware ticks during which the GPU was throttled for this reason (amdgpu residency_acc).",
             lambda gpu: gpu.throttle_ticks_total,
             by=("reason",),
         ),
         per_gpu(
             "gpu_firmware_ticks_total",
-            "All firmware ticks, to divide the throttled ones by (amdgpu accumulation_counter).",
+            "All firmware ticks. Divide gpu_throttle_ticks_total by this (amdgpu accumulation_counter).",
             lambda gpu: gpu.firmware_ticks_total,
         ),
     )
@@ -308,9 +315,9 @@ class ReliabilityCollector(FamilyCollector):
     families = (
         per_gpu(
             "ecc_errors_total",
-            "ECC errors since the driver loaded: corrected, uncorrected or deferred. Blocks are dram and sram on "
-            "NVIDIA (all, where a card cannot tell them apart), and amdgpu's RAS blocks on AMD, where umc is the "
-            "HBM and xgmi_wafl counts the errors of every XGMI link.",
+            "ECC errors since the driver loaded: corrected, uncorrected or deferred. On NVIDIA the block is dram or "
+            "sram, or all if the card cannot tell them apart. On AMD it is a RAS block: umc is the HBM, and xgmi_wafl "
+            "counts the errors of every XGMI link.",
             lambda gpu: gpu.ecc_errors_total,
             by=("block", "severity"),
         ),
@@ -322,13 +329,13 @@ class ReliabilityCollector(FamilyCollector):
         ),
         per_gpu(
             "ecc_enabled",
-            "1 if ECC is on: current, or pending for after the next reset (NVIDIA).",
+            "1 if ECC is on. The mode is current, or pending for the setting after the next reset (NVIDIA).",
             lambda gpu: gpu.ecc_enabled,
             by=("mode",),
         ),
         per_gpu(
             "gpu_remapped_rows",
-            "Memory rows replaced by spares, by the severity of the errors that caused it (NVIDIA, Ampere on).",
+            "Memory rows replaced by spares, by the severity of the errors that caused it (NVIDIA, Ampere and later).",
             lambda gpu: gpu.remapped_rows,
             by=("severity",),
         ),
@@ -346,31 +353,31 @@ class ReliabilityCollector(FamilyCollector):
         ),
         per_gpu(
             "gpu_repair_pending",
-            "1 if a repair waits for a GPU reset: row_remap, page_retirement, channel or tpc (NVIDIA). The last two "
-            "are read once a minute, and after an Xid or an ECC error.",
+            "1 if a repair is waiting for a GPU reset: row_remap, page_retirement, channel or tpc (NVIDIA). channel "
+            "and tpc are read once a minute, and after an Xid or an ECC error.",
             lambda gpu: gpu.repair_pending,
             by=("repair",),
         ),
         per_gpu(
             "gpu_sram_threshold_exceeded",
-            "1 if uncorrected SRAM errors have passed NVIDIA's threshold for a return (Ampere on; needs root). It is "
-            "read once a minute, and after an Xid or an ECC error.",
+            "1 if uncorrected SRAM errors have passed NVIDIA's threshold for an RMA (Ampere and later; needs root). "
+            "It is read once a minute, and after an Xid or an ECC error.",
             lambda gpu: gpu.sram_threshold_exceeded,
         ),
         per_gpu(
             "gpu_memory_unrepairable",
-            "1 if the driver can no longer repair the memory (NVIDIA, Hopper on). It is read once a minute, and "
-            "after an Xid or an ECC error.",
+            "1 if the driver can no longer repair the memory (NVIDIA, Hopper and later). It is read once a minute, "
+            "and after an Xid or an ECC error.",
             lambda gpu: gpu.memory_unrepairable,
         ),
         per_gpu(
             "gpu_inforom_corrupt",
-            "1 if the InfoROM, which holds the card's record of errors, is corrupt (NVIDIA). It is validated hourly.",
+            "1 if the InfoROM, which stores the card's error history, is corrupt (NVIDIA). It is validated hourly.",
             lambda gpu: gpu.inforom_corrupt,
         ),
         per_gpu(
             "gpu_recovery_action",
-            "1 for the action that NVIDIA's driver asks for, which is none on a healthy GPU.",
+            "1 for the recovery action that NVIDIA's driver requests. A healthy GPU has the action none.",
             lambda gpu: one_of(RECOVERY_ACTIONS, gpu.recovery_action),
             by=("action",),
         ),
@@ -378,24 +385,29 @@ class ReliabilityCollector(FamilyCollector):
 
 
 class LinkCollector(FamilyCollector):
-    """XGMI and NVLink, port by port. An AMD chip that counts only its total traffic gives that as the port `all`."""
+    """Each XGMI and NVLink port. An AMD chip that counts only its total traffic reports it as the port `all`.
+
+    XGMI counters include protocol overhead: a one-way copy shows as about 1.13 times its size in that direction, and
+    0.57 times in the other.
+    """
 
     title = "Links"
     families = (
         per_link(
             "link_info",
-            "A link, and the GPU at its far end. The peer is empty for a switch, and wherever it is not certain.",
+            "A link, and the GPU at its other end. peer is empty if that is a switch, or is not known for certain.",
             lambda link: {link.peer: 1},
             by=("peer",),
         ),
         per_link(
             "link_up",
-            "1 if the link is up or asleep. A PCIe card with no NVLink bridge fitted may give 0 for every link.",
+            "1 if the link is up or asleep, and 0 if it is down or disabled. A PCIe card with no NVLink bridge fitted "
+            "may give 0 for every link.",
             lambda link: link.up,
         ),
         per_link(
             "link_capacity_bytes_per_second",
-            "What the link can carry in one direction.",
+            "The link's bandwidth in one direction.",
             lambda link: link.capacity_bytes_per_second,
         ),
         _link_traffic(
@@ -417,7 +429,8 @@ class LinkCollector(FamilyCollector):
         ),
         per_gpu(
             "gpu_worst_link_bit_error_ratio",
-            "The highest effective bit error rate among the NVLinks that are up (Blackwell on). 0 means no errors.",
+            "The highest effective bit error rate among the NVLinks that are up (Blackwell and later). 0 means no "
+            "errors.",
             lambda gpu: gpu.worst_link_bit_error_ratio,
         ),
         per_gpu(
@@ -434,7 +447,8 @@ class LinkCollector(FamilyCollector):
         ),
         per_gpu(
             "gpu_fabric_health",
-            "1 for the NVLink fabric's health: the driver's summary, or before 580 what its health mask shows.",
+            "1 for the NVLink fabric's health. It is the driver's own summary from driver 580, and before that any "
+            "fault in the health mask makes it unhealthy.",
             lambda gpu: one_of(FABRIC_HEALTH, gpu.fabric_health),
             by=("state",),
         ),
@@ -442,21 +456,24 @@ class LinkCollector(FamilyCollector):
 
 
 class PcieCollector(FamilyCollector):
-    """The link to the host. Healthy cards drop a generation at idle, and many cloud cards run at half width."""
+    """Each GPU's link to the host.
+
+    Healthy cards lower the generation when idle, and many cloud cards use half width.
+    """
 
     title = "PCIe"
     families = (
         per_gpu("gpu_pcie_generation", "The PCIe generation in use.", lambda gpu: gpu.pcie_generation),
         per_gpu(
             "gpu_pcie_max_generation",
-            "The highest PCIe generation of the card (AMD), or of the card and its host together (NVIDIA). "
-            "NVIDIA's is kept until a reset or a reload.",
+            "The highest PCIe generation of the card (AMD), or of the card and its host together (NVIDIA). On NVIDIA "
+            "it is cached until a reset or a reload.",
             lambda gpu: gpu.pcie_max_generation,
         ),
         per_gpu("gpu_pcie_width_lanes", "PCIe lanes in use.", lambda gpu: gpu.pcie_width_lanes),
         per_gpu(
             "gpu_pcie_max_width_lanes",
-            "PCIe lanes that the card has. NVIDIA's are kept until a reset or a reload.",
+            "The card's maximum number of PCIe lanes. On NVIDIA it is cached until a reset or a reload.",
             lambda gpu: gpu.pcie_max_width_lanes,
         ),
         per_gpu(
@@ -467,12 +484,12 @@ class PcieCollector(FamilyCollector):
         ),
         per_gpu(
             "gpu_pcie_receive_bytes_per_second",
-            "PCIe traffic to the GPU, averaged since the previous reading (NVML GPM, Hopper on).",
+            "PCIe traffic to the GPU, averaged since the previous reading (NVML GPM, Hopper and later).",
             lambda gpu: gpu.pcie_receive_bytes_per_second,
         ),
         per_gpu(
             "gpu_pcie_transmit_bytes_per_second",
-            "PCIe traffic from the GPU, averaged since the previous reading (NVML GPM, Hopper on).",
+            "PCIe traffic from the GPU, averaged since the previous reading (NVML GPM, Hopper and later).",
             lambda gpu: gpu.pcie_transmit_bytes_per_second,
         ),
     )

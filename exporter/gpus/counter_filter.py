@@ -16,10 +16,10 @@ COUNTER_FIELDS = {
 # AMD's firmware counts ticks in 32 bits, which at one a millisecond wrap after 50 days.
 WRAPPING_FIELDS = ("firmware_ticks_total", "throttle_ticks_total")
 WRAP = 1 << 32
-# More than this between two readings is doubted: hours of ticks or joules, or minutes of a saturated link.
+# A larger rise between two readings is suspect. It equals hours of ticks or joules, or minutes of a saturated link.
 LARGEST_STEP = 1 << 24
 LARGEST_STEP_BYTES = 1 << 44
-# Zero is also what a failing driver tends to give, so it takes longer to be believed.
+# A failing driver tends to report zero, so a fall to zero needs more readings to confirm it.
 READINGS_TO_BELIEVE_ZERO = 4
 
 
@@ -49,15 +49,15 @@ class ThrottleTimes:
 
 
 class CounterFilter:
-    """Filters one GPU's counters. A value that falls or leaps is left out until later readings confirm it.
+    """Filters one GPU's counters. A value that falls or jumps is left out until later readings confirm it.
 
-    It also unwraps AMD's 32-bit tick counters, and works out throttle times from them.
+    It also unwraps AMD's 32-bit tick counters, and computes throttle times from them.
     """
 
     def __init__(self) -> None:
         self._last: dict[Hashable, float] = {}
-        self._passed: dict[Hashable, object] = {}  # fields whose last value went through as it was
-        self._sound_links: dict[int, Link] = {}  # by port: the last reading, if it went through as it was
+        self._passed: dict[Hashable, object] = {}  # each field's last value, if it was not changed
+        self._sound_links: dict[int, Link] = {}  # by port: the last reading, if it was not changed
         self._wrapped: dict[Hashable, int] = {}
         self._doubted: dict[Hashable, tuple[float, int]] = {}  # the value, and how many readings in a row agree
         self._was_unreachable = self._withheld = False
@@ -66,11 +66,11 @@ class CounterFilter:
 
     def record_failure(self, failure: Failure) -> None:
         """Lets counters fall in the next reading, unless the failure was only a timeout."""
-        # A reset or a driver reload shows as a GPU that is briefly out of reach. A slow answer is neither.
+        # A reset or a driver reload makes a GPU briefly unreachable. A slow answer is no sign of either.
         self._was_unreachable |= failure.reason != "timeout"
 
     def apply(self, gpu: Gpu, now: float) -> Gpu:
-        """Returns the reading without any counter that is in doubt, and with AMD's throttle times."""
+        """Returns the reading without its unconfirmed counters, and with AMD's throttle times added."""
         self._withheld = False
         gpu = self._filtered(gpu, ())
         gpu = replace(gpu, links=tuple(map(self._filtered_link, gpu.links)))
@@ -78,12 +78,12 @@ class CounterFilter:
             gpu = replace(gpu, dies=tuple(self._filtered(die, (die.index,)) for die in gpu.dies))
         self._was_unreachable = False
         if self._withheld:
-            doubt = Failure("garbage", "a counter fell or leapt, and is left out until later readings confirm it")
+            doubt = Failure("garbage", "a counter fell or jumped, and is left out until later readings confirm it")
             gpu = replace(gpu, gaps=gpu.gaps | {"counters": doubt})
         return self._with_throttle_times(gpu, now)
 
     def _filtered_link(self, link: Link) -> Link:
-        """Filters a link. Links have most of a GPU's counters, so the usual case is decided by one comparison."""
+        """Returns the link without its unconfirmed counters. Links have most counters, so this has a fast path."""
         before = self._sound_links.pop(link.port, None)
         if before and _has_only_carried_traffic(before, link):
             filtered = link
@@ -96,7 +96,7 @@ class CounterFilter:
         return filtered
 
     def _record_traffic(self, link: Link) -> None:
-        """Makes this reading's traffic the one that `_filtered` compares the next with."""
+        """Records the link's traffic as the values that `_filtered` compares the next reading with."""
         for name in ("receive_bytes_total", "transmit_bytes_total"):
             if (value := getattr(link, name)) is not None:
                 self._last[name, (link.port,), None] = self._passed[name, (link.port,)] = value
@@ -105,7 +105,7 @@ class CounterFilter:
         changes: dict[str, Any] = {}
         for name in COUNTER_FIELDS[type(record)]:
             value = getattr(record, name)
-            # Most counters are of errors, and stand still.
+            # Most counters count errors, and rarely change.
             if value is None or value == self._passed.get((name, prefix)):
                 continue
             if isinstance(value, dict):
@@ -119,9 +119,9 @@ class CounterFilter:
         return replace(record, **changes) if changes else record
 
     def _counter(self, key: tuple[str, object, object], raw: float) -> float | None:
-        """Returns the value to publish, or None while a fall or a leap is unconfirmed.
+        """Returns the value to publish, or None while a fall or a jump is unconfirmed.
 
-        Prometheus takes any fall for a reset, and then counts the whole of the next value as new.
+        Prometheus treats any fall as a counter reset, and then counts all of the next value as an increase.
         """
         last = self._last.get(key, raw)
         largest_step = LARGEST_STEP_BYTES if "bytes" in key[0] else LARGEST_STEP
@@ -139,7 +139,7 @@ class CounterFilter:
         return raw + self._wrapped.get(key, 0)
 
     def _is_confirmed(self, key: Hashable, raw: float, last: float) -> bool:
-        """Counts this reading, and returns True once enough in a row have continued from the doubted value."""
+        """Counts this reading, and returns True once enough readings in a row agree with the suspect value."""
         doubted, readings = self._doubted.get(key, (raw, 0))
         continues = raw >= doubted and (raw < last) == (doubted < last)
         readings = readings + 1 if continues else 1
@@ -166,7 +166,7 @@ class CounterFilter:
 
 
 def _has_only_carried_traffic(before: Link, link: Link) -> bool:
-    """Returns True if the link's errors stand still, and its traffic has neither fallen nor leapt."""
+    """Returns True if the link's error counts are unchanged, and its traffic has neither fallen nor jumped."""
     return (
         link.errors_total == before.errors_total
         and _is_ordinary_step(before.receive_bytes_total, link.receive_bytes_total)

@@ -17,7 +17,11 @@ per_die = per_each(_dies, "gpu", "die")
 
 
 class DieCollector(FamilyCollector):
-    """The compute dies (XCDs) of an AMD MI300 or later, numbered from 0 across the card."""
+    """The compute dies (XCDs) of an AMD MI300 or later, numbered from 0 across the card.
+
+    A kernel runs on all the dies of its card or partition, so one slow die delays the rest. Partitions take the dies in
+    order: in DPX mode, partition 1 of an MI300X has dies 4 to 7.
+    """
 
     title = "AMD dies"
     families = (
@@ -26,11 +30,16 @@ class DieCollector(FamilyCollector):
             "How busy a die is at the moment of the reading (amdgpu gfx_busy_inst).",
             lambda die: die.utilization_ratio,
         ),
-        per_die("gpu_die_clock_hertz", "A die's present clock (amdgpu current_gfxclk).", lambda die: die.clock_hertz),
+        per_die(
+            "gpu_die_clock_hertz",
+            "A die's current clock frequency (amdgpu current_gfxclk).",
+            lambda die: die.clock_hertz,
+        ),
         per_die(
             "gpu_die_throttle_seconds_total",
             "Time for which a die has run below its clock limit: power_cap, thermal, low_utilization, or any, which "
-            "overlaps the others. The exporter adds it up from the firmware's ticks, from its second reading on.",
+            "overlaps the others. The exporter computes it from the firmware's ticks, starting with its second "
+            "reading.",
             lambda die: die.throttle_seconds_total,
             by=("reason",),
         ),

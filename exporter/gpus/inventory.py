@@ -26,6 +26,7 @@ class KnownGpu:
     stale_table: StaleTableDetector = field(default_factory=StaleTableDetector)
 
     def record(self, address: str, source: str, gpu: Gpu, boot_seconds: float) -> GpuStatus:
+        """Remembers a new reading and returns the GPU's status, with suspect counters and stale tables filtered out."""
         gpu = self._with_last_domain(gpu)
         self._learn(gpu)
         if failure := self.stale_table.failure_of(gpu, boot_seconds):
@@ -46,7 +47,10 @@ class KnownGpu:
         return replace(gpu, identity=replace(gpu.identity, nvlink_domain=last.nvlink_domain))
 
     def _learn(self, gpu: Gpu) -> None:
-        """Keeps what a passing error left blank, so that a GPU's labels hold still."""
+        """Remembers the identity, processes and partitions.
+
+        Labels that a passing error left blank keep their values.
+        """
         self.processes = gpu.processes
         if "identity" not in gpu.gaps or not self.identity.uuid:
             self.identity = gpu.identity
@@ -69,9 +73,10 @@ class Inventory:
         self._seen: dict[str, Vendor] = {}
 
     def recall(self, remembered: Mapping[str, tuple[Vendor, Identity]], *, has_rebooted: bool) -> None:
-        """Adds the GPUs that an earlier run knew. The bus must have been noted first."""
+        """Adds the GPUs that an earlier run of the exporter saw. Call `record_bus` first."""
         remembered = {address: gpu for address, gpu in remembered.items() if not self._is_for_a_guest(address, gpu[1])}
-        # Addresses can shift with a reboot, as when a virtual machine moves. With none lacking, none is missing.
+        # Addresses can change at a reboot, as when a virtual machine moves. If the count has not fallen, no GPU is
+        # missing.
         if has_rebooted and len(self.gpus) >= len(remembered):
             remembered = {address: gpu for address, gpu in remembered.items() if address in self.gpus}
         self.add({address: vendor for address, (vendor, _) in remembered.items()})
@@ -86,11 +91,11 @@ class Inventory:
         return True
 
     def record_bus(self, scan: dict[str, BusDevice] | None) -> set[Vendor]:
-        """Returns the vendors with a GPU that has newly come or found its driver."""
+        """Records a scan of the PCI bus, and returns the vendors that have a GPU which is newly bound to a driver."""
         before, self.bus = self.bus, scan
         bus = scan or {}
         self.gpus = {address: gpu for address, gpu in self.gpus.items() if self._is_wanted(address, gpu.vendor)}
-        # What is set aside for a virtual machine is forgotten, so that it is not missed when it goes.
+        # A GPU that is reserved for a virtual machine is forgotten, so that it never counts as missing.
         seen = self._seen | {address: device.vendor for address, device in bus.items()}
         self._seen = {address: vendor for address, vendor in seen.items() if not self._is_passed_through(address)}
         self.add(self._seen)
@@ -98,7 +103,7 @@ class Inventory:
         return {device.vendor for device in changed if device.kernel_driver and not device.passed_through}
 
     def add(self, vendors: dict[str, Vendor]) -> list[str]:
-        """Returns the addresses that are new."""
+        """Adds these GPUs, unless they are ignored, and returns the addresses that are new."""
         self._seen |= vendors
         new = [
             address for address in vendors if address not in self.gpus and self._is_wanted(address, vendors[address])
@@ -107,7 +112,10 @@ class Inventory:
         return new
 
     def count_seen(self, vendor: Vendor | None) -> int:
-        """Ignored GPUs too, since a library counts them."""
+        """Returns how many of this vendor's GPUs have been seen.
+
+        Ignored GPUs count, since a library counts them too.
+        """
         return sum(vendor in (None, seen) for seen in self._seen.values())
 
     def addresses(self, vendor: Vendor | None) -> list[str]:
@@ -123,9 +131,10 @@ class Inventory:
         return bool(device and device.passed_through)
 
     def _is_for_a_guest(self, address: str, identity: Identity) -> bool:
-        """An older state file lists a vGPU host's virtual functions as GPUs, and they may since have been removed.
+        """Returns True if a remembered GPU is reserved for a virtual machine.
 
-        Such a one was never read, and had its GPU's bus number: a PCIe link has no other device behind it.
+        An older state file lists a vGPU host's virtual functions as GPUs, and they may since have been removed. Such a
+        function was never read, and has the bus number of its GPU, since a PCIe link has only one device behind it.
         """
         bus = self.bus or {}
         if address in bus:

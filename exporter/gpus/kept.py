@@ -1,4 +1,4 @@
-"""Answers of the driver that need not be asked for at every reading. Each call takes locks that a job needs."""
+"""Caches driver answers that need not be fetched at every reading, because each call takes locks that jobs need."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -12,7 +12,7 @@ KEEP_SECONDS = 57.0
 
 
 class KeptAnswer(NamedTuple):
-    """A value, or the Failure that says it is unsupported, with the conditions under which it still holds."""
+    """A cached value, or the Failure that says it is unsupported, with the conditions under which it is valid."""
 
     value: Any
     unsupported: Failure | None
@@ -21,7 +21,7 @@ class KeptAnswer(NamedTuple):
 
 
 class KeptAnswers:
-    """Keeps some of one GPU's answers for a while. "Unsupported" is kept for a minute, and no other failure at all."""
+    """Caches some of one GPU's answers. "Unsupported" is cached for a minute, and other failures are not cached."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -36,9 +36,10 @@ class KeptAnswers:
         seconds: float = KEEP_SECONDS,
         keep_if: Callable[[T], bool] = lambda _: True,
     ) -> T:
-        """Returns the kept answer, or asks again if `seconds` have passed or `stamp`, which it depends on, has changed.
+        """Returns the cached answer, or calls `ask` if `seconds` have passed or `stamp` has changed.
 
-        With infinite `seconds` nothing would ever correct a wrong value, so it is kept only once it has been repeated.
+        `stamp` is whatever the answer depends on. With infinite `seconds` nothing would ever correct a wrong value, so
+        the value is cached only once two answers in a row agree.
         """
         now, kept = self._clock(), self._answers.get(name)
         if kept and kept.stamp == stamp and now < kept.expires_at:

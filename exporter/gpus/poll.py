@@ -1,4 +1,4 @@
-"""Reads all of the node's GPUs side by side, through the backends that the config chooses."""
+"""Reads all of the node's GPUs concurrently, through the backends that the config chooses."""
 
 import asyncio
 import time
@@ -120,7 +120,7 @@ class GpuReader:
             backend.stop()
 
     def forget_answers(self) -> None:
-        """Makes the next reading ask the driver for everything that can change, such as its limits and flags."""
+        """Makes the next reading ask the driver again for cached values that can change, such as limits and flags."""
         self._must_forget = True
 
     def scan_bus(self) -> None:
@@ -142,7 +142,7 @@ class GpuReader:
         await asyncio.gather(*(backends[0].shared.open(deadline) for backends in self._backends_in_use()))
 
     async def read(self, poll: Poll, *, paused: bool) -> None:
-        """Returns by the poll's deadline. A GPU that hangs, crashes its worker or is gone gets a Failure."""
+        """Reads every GPU into the poll, by its deadline. A GPU that hangs, crashes or is gone gets a Failure."""
         for backend in self._backends:
             backend.replace_stuck_workers()
         if self._must_forget:
@@ -195,9 +195,10 @@ class GpuReader:
         return list(by_vendor.values())
 
     def _is_ruled_out(self, backend: Backend) -> bool:
-        """Returns True for a library that could find hidden GPUs, if the bus shows GPUs and none is its vendor's.
+        """Returns True if the backend's library need not start, because the PCI bus shows only another vendor's GPUs.
 
-        A sandbox that hides the bus hides every vendor's GPUs.
+        This applies to a library that can find GPUs off the bus. A sandbox that hides the bus hides every vendor's
+        GPUs.
         """
         if not _finds_gpus_off_the_bus(backend) or not self._inventory.bus:
             return False
@@ -211,7 +212,7 @@ class GpuReader:
         elif await self._open(poll, backend, has_fallback=True):
             await self._read_gpus(poll, fallback, addresses)
         elif incomplete := await self._try_library(poll, backend, fallback, addresses):
-            # Only these: the library may know a newer metrics table than the fallback, so the others would lose series.
+            # The fallback reads only these GPUs. It may not know the library's newer table, and would lose series.
             await self._read_gpus(poll, fallback, incomplete)
 
     async def _try_library(self, poll: Poll, library: Backend, fallback: Backend, addresses: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from exporter.core.gpu import Vendor
 
 
 class GpuFacts(NamedTuple):
-    """What the daemon knows of one GPU before a reset. It remembers all but `pids` if the GPU gives no reading."""
+    """What the daemon knows of one GPU before a reset. For an unreadable GPU, all but `pids` are remembered values."""
 
     compute_capability: tuple[int, int] | None = None
     persistence_mode: bool | None = None
@@ -29,7 +29,7 @@ class ResetGroup(Record, frozen=True):
 
     vendor: Vendor
     gpus: tuple[str, ...]
-    why_together: str  # why it may hold GPUs that the user did not name
+    why_together: str  # why the group may include GPUs that the user did not name
     pids: dict[str, tuple[int, ...]]  # by address, for each GPU that is in use
     in_persistence_mode: tuple[str, ...] = ()
 

@@ -14,7 +14,7 @@ MAX_OUTPUT_BYTES = 4096
 
 
 class ToolFailedError(Exception):
-    """The tool could not be started, or ended with an error. The message quotes what it printed."""
+    """Raised if the tool could not be started, or exited with an error. The message quotes what it printed."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -22,7 +22,7 @@ class ToolFailedError(Exception):
 
 
 class ToolStoppedError(Exception):
-    """The tool ran out of time, or the user interrupted it. What it has changed is unknown."""
+    """Raised if the tool ran out of time, or the user interrupted it. What the tool has changed is unknown."""
 
 
 class ToolRunner:

@@ -1,4 +1,4 @@
-"""What every source of GPU readings shares: its interface, and the record of what a reading lacks."""
+"""The interface of a source of GPU readings, and the helpers that record which values a reading lacks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -38,22 +38,22 @@ class GpuSource(ABC):
         raise SourceError("unsupported")
 
     def xids(self) -> dict[str, XidsSeen]:
-        """Returns the totals of Xids by address, with those that came since the last reading or in a failed one."""
+        """Returns the Xid totals by address, including Xids that came since the last reading or in a failed one."""
         return {}
 
     def next_xids(self, interval_seconds: float) -> dict[str, XidsSeen]:
-        """Looks for Xids at this interval, for as long as it takes, and gives the totals once they have grown."""
+        """Polls for Xids at this interval, with no time limit, and returns the totals once they have grown."""
         raise SourceError("unsupported")
 
     def forget_answers(self) -> None:  # noqa: B027 - most sources keep nothing that an event can change
-        """Makes the next reading of each GPU ask again for what is otherwise kept."""
+        """Discards the cached answers, so that the next reading of each GPU asks the driver for them again."""
 
     def close(self) -> None:  # noqa: B027 - only a library has anything to close
         pass
 
 
 class BackendSpec(NamedTuple):
-    """A GpuSource as the server knows it. `make_source` imports the vendor's library, so only a worker calls it."""
+    """How the server starts a GpuSource. `make_source` imports the vendor's library, so only a worker calls it."""
 
     name: str
     make_source: Callable[[Config], GpuSource]
@@ -63,12 +63,13 @@ class BackendSpec(NamedTuple):
 
 
 class Parts:
-    """Reads the parts of one GPU so that a failed part costs only itself, and keeps the reason in `gaps`."""
+    """Reads the parts of one GPU's reading separately. A part that fails is left out, and `gaps` has the reason."""
 
     def __init__(self) -> None:
         self.gaps: dict[str, Failure] = {}
 
     def one(self, name: str, read: Callable[[], T]) -> T | None:
+        """Returns the result of `read`, or None if it failed. The failure is recorded under `name`."""
         try:
             return read()
         except SourceError as error:
@@ -76,7 +77,7 @@ class Parts:
             return None
 
     def each(self, name: str, keys: dict[K, Any] | Iterable[K], read: Callable[[Any], T]) -> dict[K, T]:
-        """Reads a value for each key. `read` gets what the key maps to, or else the key itself."""
+        """Returns a value for each key that can be read. `read` is passed `keys[key]` for a dict, or else the key."""
         known = {}
         arguments = keys if isinstance(keys, dict) else {key: key for key in keys}
         for key, argument in arguments.items():
@@ -99,7 +100,7 @@ class Parts:
 
 
 def first_supported(*reads: Callable[[], T]) -> T:
-    """Returns the first value that is supported. Any other error is raised, so that a series keeps one origin."""
+    """Returns the first result that is not "unsupported". Other errors are raised, so that a series has one source."""
     for read in reads[:-1]:
         try:
             return read()
@@ -119,6 +120,7 @@ def require_signs_of_life(gpu: Gpu) -> Gpu:
 
 
 def checked_memory(total: int, free: int, used: int | None, reserved: int | None = None) -> Memory:
+    """Returns the sizes as a Memory, or raises SourceError if they cannot be true."""
     if total == 0:
         raise SourceError("unsupported")
     units.within(total, 1, 1 << 46)

@@ -14,10 +14,10 @@ NOT_YET_REFRESHED = Failure("error", "gpu_metrics has not yet been seen to chang
 
 
 class StaleTableDetector:
-    """Follows one GPU's firmware timestamp. It runs in the server, so it outlasts a worker and a change of back end.
+    """Detects that one GPU's firmware timestamp has stopped. It runs in the server, so it outlives any worker.
 
-    A timestamp that has never been seen to move may be a constant. It is judged only if the energy counter stands
-    still beside it, which is how a restarted daemon knows a table that froze before its time.
+    A timestamp that has never been seen to change may be a constant. It then counts as stale only if the energy counter
+    is unchanged too. That is how a restarted daemon detects a table that froze before the restart.
     """
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class StaleTableDetector:
         self._has_moved = False
 
     def failure_of(self, gpu: Gpu, now: float) -> Failure | None:
-        """Why this reading is no reading, or None if it is fresh or cannot be judged."""
+        """Returns a Failure if the reading's table is stale, or None if it is fresh or that cannot be decided."""
         if gpu.firmware_timestamp is None:
             return None
         current = gpu.firmware_timestamp, gpu.energy_joules_total
@@ -38,5 +38,5 @@ class StaleTableDetector:
             return None
         if now - self._unchanged_since >= STALE_AFTER_SECONDS:
             return STALE
-        # Two quick readings of a frozen table must not pass for the good ones that end a finding.
+        # Two quick readings of a frozen table must not count as the healthy readings that clear a finding.
         return None if self._has_moved else NOT_YET_REFRESHED

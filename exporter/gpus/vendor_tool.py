@@ -1,4 +1,4 @@
-"""Runs a vendor's tool, and names what it says in the exporter's terms."""
+"""Runs nvidia-smi or amd-smi for `hardware-report`, and maps its output to the exporter's series."""
 
 import re
 import subprocess
@@ -13,15 +13,15 @@ MIB = 1 << 20
 
 
 class ToolError(Exception):
-    """This error says why a vendor's tool gave no answer. It goes in the report, so it never quotes the tool."""
+    """Raised if a vendor's tool gave no answer. The message goes into the report, so it never quotes the tool."""
 
 
 class ToolExitError(ToolError):
-    """This error says that a tool ended with a bad status. Unlike one that hung, it may be asked something else."""
+    """Raised if a vendor's tool exited with an error. Unlike a tool that hung, it may be run again."""
 
 
 class Theirs(NamedTuple):
-    """This is a value from the vendor's tool, in the exporter's unit, with how far the exporter's may differ."""
+    """A value from the vendor's tool, in the exporter's unit, with how far the exporter's value may differ from it."""
 
     value: float | None
     tolerance: float = 0
@@ -50,7 +50,10 @@ class Field(NamedTuple):
 
 
 async def output_of(*command: str) -> bytes:
-    """A tool that hangs gets SIGTERM and is left: it may be inside the driver, where killing it has frozen GPUs."""
+    """Runs a command and returns its output, or raises ToolError.
+
+    A tool that hangs gets SIGTERM and never SIGKILL: it may be inside the driver, where killing it has frozen GPUs.
+    """
     with tempfile.TemporaryFile() as output:
         try:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL)

@@ -27,10 +27,10 @@ AMD_BACKENDS = {"auto": (AMDSMI, AMD_SYSFS), "amdsmi": (AMDSMI,), "sysfs": (AMD_
 
 
 class VendorRow(NamedTuple):
-    """One vendor's row of the table."""
+    """Everything that differs between the vendors, for one vendor."""
 
     pci_id: int
-    non_gpu_device_ids: tuple[int, ...]  # devices of a display class that are no GPU
+    non_gpu_device_ids: tuple[int, ...]  # devices of a display class that are not GPUs
     is_enabled: Callable[[Config], bool]
     backends: Callable[[Config], Sequence[BackendSpec]]  # best first
     finds_gpus_off_the_bus: bool  # as NVML does under WSL
@@ -52,7 +52,7 @@ class VendorRow(NamedTuple):
 
 
 def _row(vendor: Vendor) -> VendorRow:
-    """It is a `match`, and not a dict, so that mypy names a vendor that has no row."""
+    """Returns the vendor's row. It uses `match` instead of a dict, so that mypy reports a vendor with no row."""
     match vendor:
         case "amd":
             return VendorRow(
@@ -72,10 +72,9 @@ def _row(vendor: Vendor) -> VendorRow:
                 plan_reset=amd_reset.plan,
                 reset=amd_reset.reset,
                 suggestions={
-                    "no_library": "Install AMD SMI or set amd.rocm_path, or set amd.backend to auto, which needs "
-                    "neither.",
+                    "no_library": "Install AMD SMI, set amd.rocm_path, or set amd.backend to auto to use sysfs.",
                     "no_driver": "Load the driver: sudo modprobe amdgpu",
-                    "version_mismatch": "Set amd.rocm_path to one whole ROCm installation, or amd.backend to sysfs.",
+                    "version_mismatch": "Set amd.rocm_path to one complete ROCm installation, or amd.backend to sysfs.",
                     "no_permission": "Add the exporter's user to the render and video groups.",
                 },
             )

@@ -1,6 +1,6 @@
-"""The inside of a worker process.
+"""The code that runs inside a worker process.
 
-Calls to the source run on other threads, so the main thread is always free to obey SIGTERM, and to leave when the
+Calls to the source run on other threads, so the main thread is always free to handle SIGTERM, and to exit when the
 server does.
 """
 
@@ -33,7 +33,7 @@ def main() -> NoReturn:
     # A vendor library that crashes again and again would fill the disk with core files.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if os.geteuid() != 0:
-        # The server may have been granted some, to read the kernel log.
+        # The server may have been granted capabilities to read the kernel log, which a worker does not need.
         keep_only_capabilities(0)
     server = socket.socket(fileno=int(sys.argv[1]))
     server.set_inheritable(False)
@@ -64,7 +64,7 @@ class CallRunner:
         self._source: object = None
         self._start_failure: Failure | None = None
         try:
-            # Before any other thread exists, because a thread keeps the capabilities that it was born with.
+            # This runs before any other thread exists, because a thread keeps the capabilities that it started with.
             self._source = make_source()
         except SourceError as error:
             self._start_failure = error.failure
@@ -89,7 +89,7 @@ class CallRunner:
         self._has_work.set()
 
     def leave(self) -> NoReturn:
-        """Shuts the library down properly if no call is inside it, and does not wait long even for that."""
+        """Exits the process. If no call is in progress, it first gives the library a moment to shut down."""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if not self._unanswered:
             closer = threading.Thread(target=self._invoke, args=[Call("close")], daemon=True)

@@ -21,12 +21,15 @@ MAX_ABANDONED = 16
 # A loaded node can take a while to start Python, and that is no fault of what the worker looks at.
 START_SECONDS = 30.0
 FINISH_SECONDS = 5.0
-# For workers that stay out of the GPU driver, where there is no reason to be gentle.
+# A worker that never enters the GPU driver is safe to kill soon.
 KILL_AFTER_SECONDS = 1.0
 
 
 class OneShotWorker(Generic[S]):
-    """A worker for one task, which starts with its first call. If the calls are stages, a stuck one rules out all."""
+    """A worker for one task, which starts at its first call.
+
+    With `in_stages`, every call is refused while an earlier worker for the same task is stuck in any call.
+    """
 
     def __init__(self, launch: Callable[[], Worker[S]], stuck: set[Call], *, in_stages: bool) -> None:
         self.worker: Worker[S] | None = None

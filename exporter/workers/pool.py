@@ -1,4 +1,4 @@
-"""Every worker process that exists, from its start until it has been reaped."""
+"""Tracks every worker process, from its start until it has been reaped."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -23,9 +23,9 @@ class WorkerPool:
 
     @property
     def can_replace_stuck_worker(self) -> bool:
-        """False while too many stopped workers have yet to die.
+        """False while too many stopped workers have not exited.
 
-        A process in uninterruptible sleep outlives SIGKILL, and each replacement is likely to join it.
+        A process in uninterruptible sleep survives SIGKILL, and its replacement is likely to get stuck too.
         """
         return len(self._dying) < MAX_UNREAPED
 

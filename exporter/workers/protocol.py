@@ -1,7 +1,7 @@
-"""What the server and a worker say to each other.
+"""The messages between the server and a worker.
 
-Calls go down the worker's stdin as pickles. A worker reads what users control, so nothing from it is ever unpickled:
-it answers on a socket, in lines of JSON, and each value is decoded as the type that its method declares.
+Calls are sent to the worker's stdin as pickles. A worker reads files that users control, so nothing from it is ever
+unpickled: it answers on a socket, in lines of JSON, and each value is decoded as the type that its method declares.
 """
 
 from collections.abc import Hashable
@@ -15,7 +15,7 @@ MAX_LINE_BYTES = 1 << 24
 
 
 class Call(NamedTuple):
-    """A method of the worker's source, with its arguments. One of each can be outstanding."""
+    """A method of the worker's source, with its arguments. Only one of several equal calls runs at a time."""
 
     method: str
     arguments: tuple[Hashable, ...] = ()

@@ -22,7 +22,7 @@ STABLE_SECONDS = 30.0
 
 
 class RestartingWorker(Generic[S, Opened]):
-    """A long-lived worker whose source must be opened before use. `opened` is what that gave, or None until then."""
+    """A long-lived worker whose source must be opened before use. `opened` is the open method's result, or None."""
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class RestartingWorker(Generic[S, Opened]):
         self._has_waited_for_successor = False
 
     def renew(self) -> None:
-        """Asks for a fresh worker. The present one serves until that one has opened, which may be slow, or never."""
+        """Asks for a new worker. The current worker keeps serving until the new one has opened, if it ever does."""
         if self.opened:
             self._wants_successor = True
         else:

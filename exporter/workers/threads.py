@@ -31,7 +31,7 @@ class ThreadWorker(Generic[S]):
         def work() -> Outcome[T]:
             try:
                 if os.geteuid() != 0:
-                    # A worker has none either. This affects only the calling thread.
+                    # A worker process has no capabilities either. This affects only this thread.
                     keep_only_capabilities(0)
                 return Outcome(method(self._source(), *arguments, **keywords))
             except SourceError as error:

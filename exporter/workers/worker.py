@@ -1,4 +1,4 @@
-"""One worker process, seen from the server: typed calls with deadlines, and a gentle stop."""
+"""The server's side of one worker process: typed calls with deadlines, and a graceful stop."""
 
 import asyncio
 import math
@@ -166,7 +166,7 @@ class Worker(Generic[S]):
             pause = min(pause * 1.5, 0.5)
 
     def _blocker(self, call: Call) -> Job | None:
-        """Finds the overdue job that holds up this call. With one thread, the oldest holds up every other."""
+        """Returns the overdue job that blocks this call, if any. With one thread, the oldest blocks every other."""
         for job in self._jobs.values():
             if job.overdue and (self._one_thread or job.call == call):
                 return job
@@ -234,7 +234,7 @@ class Worker(Generic[S]):
         with suppress(subprocess.TimeoutExpired):
             code = self.process.wait(0.02)
             how = f"died: {signal.strsignal(-code)}" if code < 0 else f"exited with status {code}"
-            # Any other end, such as SIGKILL for want of memory, is not the library's doing.
+            # Any other exit, such as SIGKILL from the OOM killer, is not the library's fault.
             return Failure("crashed", f"its worker {how}", origin="target" if -code in CRASH_SIGNALS else "exporter")
         return Failure("crashed", "its worker died")
 

@@ -1,4 +1,4 @@
-"""What amdgpu logs. Sources are files of Linux, under drivers/gpu/drm/amd."""
+"""The events that amdgpu writes to the kernel log. Each source is a file of Linux, under drivers/gpu/drm/amd."""
 
 from exporter.base.actions import Action
 from exporter.core.kernel_event import (
@@ -24,7 +24,10 @@ def _line(pattern: str, example: str, source: str, versions: str = "6.1, 6.12, 7
 
 
 def _errors(kind: str) -> tuple[Wording, ...]:
-    """Newer drivers log each change twice, as "new" and "in total". Older chips log only a total, at every query."""
+    """Returns the two forms of the line that reports RAS errors of this kind.
+
+    Newer drivers log each change twice, as "new" and "in total". Older chips log only a total, at every query.
+    """
     text = f"{kind} hardware errors detected in"
     return (
         _line(rf"{PLACE}[1-9]\d* new {text} \w+ block", f"1 new {text} umc block", "amdgpu/amdgpu_ras.c", "6.12, 7.2"),
@@ -42,10 +45,10 @@ def _boot_error(name: str, text: str, action: Action = "reboot") -> KernelEvent:
 # Lines that look fatal are left out on purpose. "GPU recovery disabled." is logged on 7.2 at every load with
 # gpu_recovery=0. A failure of one step of a reset ("ASIC reset failed") is followed by the reset's own result.
 EVENTS = (
-    # These come first in a probe, so that a fault which is logged during the probe is not taken for cured by it.
+    # These lines come first when the driver probes a GPU, so they cannot clear a fault logged later in that probe.
     KernelEvent(
         DRIVER_LOADED,
-        "that the driver is setting it up afresh",
+        "that the driver is initialising it",
         (
             _line("Fetched VBIOS from ", "Fetched VBIOS from ROM", "amdgpu/amdgpu_bios.c"),
             _line(
@@ -143,7 +146,7 @@ EVENTS = (
     ),
     KernelEvent(
         "probe_failed",
-        "that the driver could not set it up",
+        "that the driver could not initialise it",
         (_line("Fatal error during GPU init", "Fatal error during GPU init", "amdgpu/amdgpu_kms.c"),),
     ),
     _boot_error("boot_firmware_load", "firmware load failed at boot time"),
@@ -177,7 +180,7 @@ EVENTS = (
     ),
     KernelEvent(
         "jobs_stopped",
-        "that the driver has stopped its jobs for good, as it does on an MI50 that it cannot reset",
+        "that the driver has stopped its jobs permanently, as it does on an MI50 that it cannot reset",
         (_line("GPU jobs stop begin!", "GPU jobs stop begin!", "amdgpu/amdgpu_device.c"),),
         "fatal_error_logged",
         "reboot",
@@ -186,7 +189,7 @@ EVENTS = (
     ),
     KernelEvent(
         "thermal_throttle",
-        "that heat holds its clocks down",
+        "that it is throttled because of heat",
         (
             _line(
                 r"WARN: GPU is throttled, expect performance decrease\. .*(?:Prochot|SOC|VR|HBM)",
@@ -198,7 +201,7 @@ EVENTS = (
     ),
     KernelEvent(
         "firmware_hung",
-        "that its power firmware hangs",
+        "that its power firmware has hung",
         (
             _line(
                 "SMU is in hanged state",
@@ -248,7 +251,7 @@ EVENTS = (
     # A chip with no threshold logs "RAS records:0 exceeds 90% of threshold:0" at each boot, which is no event.
     KernelEvent(
         "bad_pages_high",
-        "that its bad pages are near their limit, or that it has none",
+        "that its bad pages are near their limit, or that it has bad pages and no limit",
         (
             _line(
                 r"RAS records:[1-9]\d* exceeds 90% of",
@@ -268,6 +271,6 @@ EVENTS = (
         ),
         "bad_page_limit",
         "watch",
-        "See whether the GPU gains more bad pages, and plan to replace it. Then ack.",
+        "Check whether the GPU gains more bad pages, and plan to replace it. Then run gpunode-exporter ack.",
     ),
 )

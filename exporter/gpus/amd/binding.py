@@ -22,6 +22,10 @@ OLDEST_LIBRARY = (24, 6)  # ROCm 6.2
 
 
 def load_binding(configured_prefix: str | None) -> tuple[ModuleType, Driver]:
+    """Returns the imported `amdsmi` module and its versions, from the first ROCm installation that has a matching one.
+
+    It searches `configured_prefix`, or else $ROCM_PATH, $ROCM_HOME, /opt/rocm, /opt/rocm-* and /usr.
+    """
     prefixes = [Path(configured_prefix)] if configured_prefix else _usual_prefixes()
     errors = []
     for prefix in prefixes:
@@ -52,6 +56,10 @@ def _library_in(prefix: Path) -> Path | None:
 
 
 def _matching_binding(prefix: Path, library: Path) -> Path:
+    """Returns the folder of a binding whose version matches the library, or raises SourceError.
+
+    The binding that ships beside the library is tried first. PyPI's must have exactly the installation's ROCm version.
+    """
     library_version = version_in(library.name)
     if () < library_version < OLDEST_LIBRARY:
         raise SourceError("no_library", f"{library} is older than ROCm 6.2")
@@ -79,7 +87,7 @@ def _matching_binding(prefix: Path, library: Path) -> Path:
 
 
 def _import(prefix: Path, library: Path, package: Path) -> ModuleType:
-    # Bindings up to 6.3 follow the first, 6.4 to 7.x the second, and later ones the third.
+    # Bindings up to ROCm 6.3 read ROCM_PATH, those of 6.4 to 7.x read ROCM_HOME, and later ones AMDSMI_LIB_OVERRIDE.
     os.environ.update(ROCM_PATH=str(prefix), ROCM_HOME=str(prefix), AMDSMI_LIB_OVERRIDE=str(library))
     spec = importlib.util.spec_from_file_location("amdsmi", package / "__init__.py")
     assert spec

@@ -109,7 +109,7 @@ class Card:
         self._energy_accumulator = 0
 
     def read(self, times_told_to_forget: int) -> Gpu:
-        """Returns a reading. The limits are read again if the count has changed since the last one."""
+        """Returns a reading of the card. Cached limits are read again if `times_told_to_forget` has changed."""
         if is_asleep(self._device):
             return Gpu(self._identity, suspended=True)
         if not self._identity.architecture:
@@ -120,7 +120,7 @@ class Card:
         try:
             gpu = require_signs_of_life(self._read_awake(times_told_to_forget))
         except SourceError:
-            # Linux 7.2 fails the reads of a card that has fallen asleep since the look above, or is still waking.
+            # Linux 7.2 fails the reads of a card that was suspended after the check above, or is still resuming.
             if is_asleep(self._device) or _runtime_status(self._device) == "resuming":
                 return Gpu(self._identity, suspended=True)
             raise
@@ -133,6 +133,8 @@ class Card:
         """Returns the metrics table, or NO_TABLE if the card has none. Raises if the GPU does not answer.
 
         The memory files answer from the driver's own records, so the table is what shows that the GPU is alive.
+        Reading it gives EPERM during a reset (EBUSY on Linux 7.2), ETIME or EREMOTEIO if the power firmware is hung,
+        and EACCES after a fatal RAS error on MI300.
         """
         try:
             return self._values.table()
@@ -224,7 +226,7 @@ class Card:
         )
 
     def _current_limits(self, table: Table, sensors: Iterable[str], circumstances: object) -> Limits:
-        """Returns the limits, which are kept for a minute unless the card is reset or `circumstances` change."""
+        """Returns the limits, which are cached for a minute unless the card is reset or `circumstances` change."""
         energy = table.get("energy_accumulator") or 0
         if energy < self._energy_accumulator:
             self._kept.forget()
@@ -286,7 +288,7 @@ class Card:
 
     @property
     def _is_instinct(self) -> bool:
-        """True for gfx9, which among the cards with a readable table means Instinct."""
+        """True for the gfx9 architectures. Among the cards that have a readable table, these are the Instinct cards."""
         return self._identity.architecture.startswith("gfx9")
 
     def _throttle_active(self, table: Table) -> dict[str, bool]:
@@ -342,7 +344,7 @@ def _memory_by_partition(partitions: tuple[Partition, ...], processes: tuple[Gpu
 
 
 def _ticks(parts: Parts, table: Table) -> tuple[dict[str, int], int | None]:
-    """Returns the firmware's ticks under each throttle reason, and in all."""
+    """Returns the firmware's throttled ticks by reason, and its total number of ticks."""
     throttled = parts.each("throttle", RESIDENCIES, lambda field: units.count(table.number(field)))
     return throttled, parts.one("throttle", lambda: units.count(table.number("accumulation_counter")))
 

@@ -52,9 +52,9 @@ def read_dies(parts: Parts, table: Table, partitions: tuple[Partition, ...]) -> 
 
 
 def _dies_in_partition(die_count: int, partitions: tuple[Partition, ...]) -> int | None:
-    """Returns how many dies each partition has, or None if the card is in one piece.
+    """Returns how many dies each partition has, or None if the card is not partitioned.
 
-    It is also None if the KFD topology hides some partitions, since the ids of the rest may then have shifted.
+    It also returns None if the KFD topology hides some partitions, since the ids of the rest may then have shifted.
     """
     if not partitions:
         return None

@@ -37,7 +37,7 @@ class CardFiles:
         return parse_table(read_bytes(f"{self.device}/gpu_metrics"))
 
     def sensors_are_silent(self) -> bool:
-        """Whether the card has temperature sensors, and the driver fails to read each of them."""
+        """Returns True if the card has temperature sensors and the driver fails to read every one of them."""
         silent = False
         for sensor in HWMON_SENSORS:
             try:
@@ -96,7 +96,7 @@ class CardFiles:
         return Counter(PAGE_STATES[line[-1]] for line in lines)
 
 
-# The files are read at every reading. Only the parsing is saved, for as long as their content stays the same.
+# The files are read at every reading. Only the result of parsing them is cached, by their content.
 @lru_cache
 def _ecc_files(names: tuple[str, ...]) -> dict[str, str]:
     matches = (re.fullmatch(r"aca_(\w+)|(\w+)_err_count", name) for name in names)
@@ -108,6 +108,6 @@ def _ecc_counts(block: str, content: bytes) -> dict[str, int]:
     text = content.decode(errors="replace").strip()
     counts = {SEVERITIES[kind]: int(number) for kind, number in re.findall(r"(?m)^([cud]e): (\d{1,20})$", text)}
     if not counts.keys() >= {"corrected", "uncorrected"}:
-        # While RAS is unavailable, as during a reset, the file holds a sentence.
+        # While RAS is unavailable, as during a reset, the file contains a sentence in place of the counts.
         raise SourceError("error", f"the {block} error counts are unavailable: {text[:60]!r}")
     return counts

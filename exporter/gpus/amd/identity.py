@@ -1,6 +1,6 @@
-"""What a card is, and how it is partitioned.
+"""Reads an AMD card's identity and its partitions.
 
-Both backends take this from sysfs. AMD SMI's UUID and name for one card differ between releases, and would change a
+Both backends take these from sysfs. AMD SMI's UUID and name for one card differ between releases, and would change a
 GPU's labels whenever one backend took over from the other.
 """
 
@@ -15,11 +15,11 @@ from exporter.core.gpu import Identity, Partition, Virtualization
 MODEL_NAMES = "/usr/share/libdrm/amdgpu.ids"
 # MI210, the MI300 family and the MI350 family, as a guest sees them.
 VIRTUAL_FUNCTION_IDS = re.compile("0x(7410|74b.|75b.)")
-# Raven and Picasso. Later APUs are known by their metrics table, and these have none.
+# Raven and Picasso. Later APUs are recognised by the format of their metrics table, but these two have no table.
 APUS_WITHOUT_A_TABLE = ("0x15dd", "0x15d8")
 # Radeon Pro VII, MI50, MI100 and MI210. A bridge can join these PCIe cards, and numbers them from 0 in each hive.
 BRIDGED_CARD_IDS = re.compile("0x(66a.|738.|740f)")
-# The CPU flag `hypervisor`, by its number in the kernel's `cpufeatures.h`. amdgpu tells a passthrough by it too.
+# The CPU flag `hypervisor`, by its number in the kernel's `cpufeatures.h`. amdgpu detects passthrough the same way.
 X86_FEATURE_HYPERVISOR = "009F"
 
 
@@ -28,7 +28,7 @@ def bound_addresses(sysfs: str) -> list[str]:
 
 
 def module_version(sysfs: str) -> str:
-    """Reads amdgpu's version. Only AMD's packaged driver has one, and the kernel's own does not."""
+    """Returns amdgpu's version, or an empty string for the in-kernel driver. Only AMD's packaged driver has one."""
     return units.text(optional_text(f"{sysfs}/module/amdgpu/version"))
 
 
@@ -41,7 +41,7 @@ def is_virtual_function(device: str) -> bool:
 
 
 def is_mi300a(device: str) -> bool:
-    """Returns True for the one APU that has a card's metrics table, and that counts as a card."""
+    """Returns True for an MI300A. It is an APU, but has a discrete card's metrics table and counts as a card."""
     return optional_text(f"{device}/device") == "0x74a0"
 
 
@@ -87,7 +87,7 @@ def _slot(device: str) -> str:
 
 
 def partition_mode(device: str) -> str:
-    """Returns the partition mode, such as CPX/NPS4, or an empty string for a card in one piece."""
+    """Returns the partition mode, such as CPX/NPS4, or an empty string if the card is not partitioned."""
     compute = optional_text(f"{device}/current_compute_partition")
     if compute in ("", "SPX", "UNKNOWN"):
         return ""
@@ -108,7 +108,7 @@ def read_partitions(sysfs: str, address: str, mode: str) -> tuple[Partition, ...
 
 
 def compute_node_ids(sysfs: str, address: str, *, partitioned: bool) -> list[str]:
-    """Returns KFD's name for the card, or for each of its partitions."""
+    """Returns the KFD `gpu_id` of the card, or of each of its partitions."""
     return [optional_text(f"{folder}/gpu_id") for folder, _ in _compute_nodes(sysfs, address, partitioned=partitioned)]
 
 

@@ -20,13 +20,15 @@ SENSORS = {"core": "EDGE", "hotspot": "HOTSPOT", "memory": "VRAM"}
 LIMITS = {"slowdown": "CRITICAL", "shutdown": "EMERGENCY"}
 READABLE_BLOCKS = ("umc", "sdma", "gfx", "mmhub", "pcie_bif", "hdp", "xgmi_wafl")
 PAGE_STATES = {0: "retired", 1: "pending", 2: "failed"}
-# A field that came with each table version. A binding without it would drop series and report no error.
+# The field that each table version added. A binding that lacks it would drop series and report no error.
 NEWEST_FIELDS = {(1, 6): "accumulation_counter", (1, 7): "xgmi_link_status"}
-# The library rescales the first, which would look like movement when sysfs takes over. The second it makes a bool.
+# The library rescales the timestamp, which would look like a change when sysfs takes over. It also reduces the throttle
+# status to a bool.
 FIELDS_FROM_THE_FILE = ("firmware_timestamp", "indep_throttle_status")
 
 
 def call(amdsmi: ModuleType, name: str, *arguments: object) -> Any:
+    """Calls a function of the AMD SMI binding, and turns its errors into SourceError."""
     try:
         with DriverCall(name):
             return getattr(amdsmi, name)(*arguments)
@@ -56,7 +58,7 @@ class CardFilesAndLibrary(CardFiles):
         return self._file_table() or self._library_table()
 
     def vram_bytes(self, *, is_apu: bool) -> tuple[int, int]:
-        # The library makes up an APU's VRAM from the KFD topology where the driver's files have none.
+        # The library derives an APU's VRAM from the KFD topology where the driver's files have none.
         if not is_apu:
             total, used = super().vram_bytes(is_apu=False)
             if total:

@@ -1,6 +1,6 @@
 """Resets AMD GPUs with amd-smi. amdgpu resets a whole XGMI hive at once, and ends the work of every process on it.
 
-The plan reads only files that the kernel answers from memory, so it is right for a GPU that hangs.
+The plan reads only files that the kernel answers from memory, so it also works for a GPU that hangs.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""What amd-smi says, under the exporter's names and in its units."""
+"""Reads values from amd-smi for `hardware-report`, and converts them to the exporter's names and units."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +11,7 @@ from exporter.core.snapshot import GpuStatus
 from exporter.gpus.vendor_tool import MIB, Field, Theirs, ToolError, ToolExitError, Values, output_of
 
 FIELDS = (
-    *(Field(f"gpu_memory_{it}_bytes", f"mem_usage/{it}_vram", MIB, 2 * MIB) for it in ("total", "used", "free")),
+    *(Field(f"gpu_memory_{kind}_bytes", f"mem_usage/{kind}_vram", MIB, 2 * MIB) for kind in ("total", "used", "free")),
     Field("gpu_utilization_ratio compute", "usage/gfx_activity", 0.01, 0.1),
     Field("gpu_utilization_ratio memory", "usage/umc_activity", 0.01, 0.1),
     Field("gpu_temperature_celsius core", "temperature/edge", 1, 2),
@@ -33,13 +33,14 @@ FIELDS = (
     ),
 )
 PARTS = ("--usage", "--power", "--temperature", "--mem-usage", "--ecc-blocks", "--pcie", "--clock")
-# By GT/s. The source has such a table too, which this one is here to check.
+# The generation for each speed in GT/s. This repeats the table in card.py on purpose, so as to check it.
 PCIE_GENERATIONS: dict[object, int] = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}
 LINK_STATES = {"U": 1, "D": 0}
 PAGE_STATES = {"retired": "retired", "pending": "pending", "un_res": "failed"}
 
 
 async def ask(ours: Sequence[GpuStatus]) -> Values:
+    """Runs amd-smi and returns its values for each GPU. `ours` are the exporter's own readings of those GPUs."""
     if any(gpu.reading and gpu.reading.suspended for gpu in ours):
         raise ToolError("amd-smi was not run, as it would wake a suspended card")
     # Partitions can repeat their card's address, and only the first has the card's values.
@@ -50,7 +51,7 @@ async def ask(ours: Sequence[GpuStatus]) -> Values:
         # On a virtual function it has no --energy.
         metrics = await _answer("metric", *PARTS)
     values = {gpu["gpu"]: dict(_metrics(gpu)) for gpu in _gpu_list(metrics)}
-    # These are left uncompared where the release lacks them, or spells them in another way.
+    # Bad pages and links are not compared if this release of amd-smi lacks them, or prints them differently.
     with suppress(ToolExitError, LookupError, TypeError):
         for gpu in _gpu_list(await _answer("bad-pages")):
             values[gpu["gpu"]] |= dict(_bad_pages(gpu))
@@ -83,7 +84,7 @@ def _metrics(gpu: Any) -> Iterator[tuple[str, Theirs]]:
 
 def _bad_pages(gpu: Any) -> Iterator[tuple[str, Theirs]]:
     for key, state in PAGE_STATES.items():
-        # One page is given bare, and none as a sentence.
+        # amd-smi prints a single page without a list around it, and a sentence if there are no pages.
         pages = [] if gpu[key] == "No bad pages found." else gpu[key]
         if isinstance(pages, dict):
             pages = [pages]
@@ -91,7 +92,10 @@ def _bad_pages(gpu: Any) -> Iterator[tuple[str, Theirs]]:
 
 
 def _links(answer: Any, ours: Sequence[GpuStatus]) -> Iterator[tuple[int, str, Theirs]]:
-    """amd-smi gives traffic by peer, so that is compared only where the exporter names the peer."""
+    """Yields the GPU number, the series and amd-smi's value for the state and the traffic of each link.
+
+    amd-smi reports traffic by peer, so traffic is compared only where the exporter knows the peer.
+    """
     ports = {(gpu.address, link.peer): link.port for gpu in ours if gpu.reading for link in gpu.reading.links}
     for gpu in answer["xgmi_metric"][0]:
         for link in gpu["link_metrics"]["links"]:

@@ -1,4 +1,4 @@
-"""The two AMD sources."""
+"""The two sources of AMD readings: the amdgpu driver's files, and AMD SMI."""
 
 import time
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class SysfsSource(GpuSource):
         return len(identity.bound_addresses(self._sysfs))
 
     def read(self, address: str) -> Gpu:
-        # A card that fails is set up afresh next time: it may come back with another hwmon folder or driver.
+        # A card that fails is set up again next time, because it may come back with another hwmon folder or driver.
         card = self._cards.pop(address, None)
         driver_link = require_driver(self._device(address))
         if card is None or card.driver_link != driver_link:
@@ -67,7 +67,7 @@ class AmdSmiSource(SysfsSource):
         if asleep := [address for address in identity.bound_addresses(self._sysfs) if is_asleep(self._device(address))]:
             raise SourceError("asleep", f"starting AMD SMI would wake {asleep[0]}")
         call(self._amdsmi, "amdsmi_init")
-        # Partitions after the first have addresses of their own, or repeat the card's. Either way they go unread.
+        # Later partitions have addresses of their own, or repeat the card's address. Only the first one is read.
         self._handles: dict[str, object] = {}
         for handle in call(self._amdsmi, "amdsmi_get_processor_handles"):
             self._handles.setdefault(call(self._amdsmi, "amdsmi_get_gpu_device_bdf", handle).lower(), handle)

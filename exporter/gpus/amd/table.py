@@ -71,7 +71,7 @@ Values = dict[str, tuple[int | None, ...]]
 
 
 class ApuTableError(SourceError):
-    """The table is that of a CPU's integrated graphics. MI300A has a card's table."""
+    """Raised for the metrics table of a CPU's integrated graphics. MI300A has a discrete card's table instead."""
 
 
 @dataclass(frozen=True)

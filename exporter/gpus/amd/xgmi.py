@@ -3,6 +3,7 @@
 A slot is a port, never a destination GPU. Drivers before mid-2025 fill the slots in the firmware's order, later ones
 in port order, and nothing in the table says which. Where the order is in doubt, `port` is the slot and has no peer.
 A chip with SMU 15.0.8 counts the traffic of all its ports together, and so has one value in place of eight slots.
+The counters' unit is taken as 1024 bytes, as AMD's own tools take it.
 """
 
 import re
@@ -28,6 +29,7 @@ def read_peers(device: str) -> dict[int, str]:
 
 
 def slot_order(configured: str, table: Table, module_version: str) -> str | None:
+    """Returns the order of the table's slots, "port" or "firmware", or None if it is not certain."""
     if configured != "auto":
         return configured
     if table.version >= (1, 9) or (table.version == (1, 8) and version_in(module_version) >= (6, 16, 6)):
@@ -51,8 +53,9 @@ def has_totals(table: Table) -> bool:
 def read_links(
     parts: Parts, table: Table, peers: dict[int, str], order: str | None, *, virtual: bool
 ) -> tuple[Link, ...]:
+    """Returns the card's XGMI links. They have peers only if `order`, the order of the table's slots, is known."""
     if has_totals(table):
-        table = Table(table.version, table.values | dict.fromkeys(TRAFFIC_FIELDS, ()))  # They are not port 0's.
+        table = Table(table.version, table.values | dict.fromkeys(TRAFFIC_FIELDS, ()))  # They do not belong to port 0.
     if all(table.get(field, slot) is None for field in (*TRAFFIC_FIELDS, "xgmi_link_status") for slot in range(8)):
         # MI200 has links and no counters, so no slots. Where a table with slots has merely failed to be read, `port`
         # must not change its meaning for one scrape.
@@ -101,7 +104,7 @@ def _is_up(table: Table, slot: int) -> bool:
 
 @lru_cache
 def _slots_by_wiring(wired_ports: tuple[int, ...], order: str | None) -> tuple[frozenset[int], frozenset[int]]:
-    """Returns the slots that are wired under every order in question, and those that may be wired."""
+    """Returns the slots that are certainly wired, and those that may be. They differ if the order is unknown."""
     certain, possible = set(), set()
     for slot in range(8):
         ports = {ports[slot] for name, ports in PORT_OF_SLOT.items() if order in (None, name)}

@@ -1,4 +1,4 @@
-"""The driver's records of lasting damage: to SRAM, to memory and to the InfoROM. They are asked for seldom."""
+"""Reads the driver's records of permanent damage to SRAM, memory and the InfoROM. They are read infrequently."""
 
 import math
 from collections.abc import Callable
@@ -12,12 +12,12 @@ from exporter.base.records import Failure, SourceError
 from exporter.gpus.nvidia.nvml import CORRUPTED_INFOROM, call, statuses_seen
 from exporter.gpus.source import Parts
 
-# Validating it reads the flash.
+# Validating the InfoROM reads the GPU's flash memory, so it is done only once an hour.
 INFOROM_INTERVAL_SECONDS = 3600
 
 
 class Inforom:
-    """Knows whether one GPU's InfoROM is corrupt. Any call can say that it is, and only a validation that it is not."""
+    """Tracks whether one GPU's InfoROM is corrupt. Any call can report corruption, and only a validation clears it."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -25,11 +25,14 @@ class Inforom:
         self._is_corrupt: bool | None = None
         self._failure = Failure("unsupported")
 
-    def note_corruption(self) -> None:
+    def record_corruption(self) -> None:
         self._is_corrupt = True
 
     def read(self, parts: Parts, handle: object) -> bool | None:
-        """It comes last in a reading, so that it knows what the other calls gave."""
+        """Returns True if the InfoROM is corrupt, or None if that is unknown. It validates the InfoROM when due.
+
+        Call it last in a reading, so that it sees the statuses of the other calls.
+        """
         if self._clock() >= self._due_at:
             self._due_at = self._clock() + INFOROM_INTERVAL_SECONDS
             validation = Parts()
@@ -39,7 +42,7 @@ class Inforom:
             else:
                 self._is_corrupt = False
         if CORRUPTED_INFOROM in statuses_seen():
-            self.note_corruption()
+            self.record_corruption()
         if self._is_corrupt is None:
             parts.gaps["inforom"] = self._failure
         return self._is_corrupt
@@ -69,5 +72,8 @@ def _call_that_may_need_root(name: str, *arguments: object) -> Any:
 
 
 def _without_privilege(failure: Failure) -> Failure:
-    """The exporter is meant to run without root, so a call that needs it is a blind spot, and no warning."""
+    """Returns the failure, with "no permission" changed to "unsupported".
+
+    The exporter may run without root, so a call that needs root is listed as a blind spot and raises no warning.
+    """
     return Failure("unsupported", failure.detail, origin="exporter") if failure.reason == "no_permission" else failure

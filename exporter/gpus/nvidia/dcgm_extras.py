@@ -1,4 +1,4 @@
-"""Reads what only dcgm-exporter's names need. Unless they are served, none of it is asked for."""
+"""Reads the values that only dcgm-exporter's metric names need. They are not read unless those names are served."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ FASTEST_LINK_BYTES_PER_SECOND = 1e12
 
 
 class DcgmExtras:
-    """Adds those values to one GPU's reading. All but the performance state come from its batch of fields."""
+    """Adds dcgm-exporter's extra values to one GPU's reading. Only the performance state needs a call of its own."""
 
     def __init__(self, handle: object, clock: Callable[[], float]) -> None:
         self._handle = handle
@@ -40,7 +40,7 @@ class DcgmExtras:
             # The reading already has these fields' gap.
             retired_pages=Parts().each("bad_pages", RETIRED_PAGE_FIELDS, count),
             nvlink_errors_total=_link_errors(gpu.links, parts, count),
-            nvlink_port_bytes_per_second=self._link_rates.follow(gpu.links),
+            nvlink_port_bytes_per_second=self._link_rates.update(gpu.links),
         )
 
     def _performance_state(self) -> int | None:
@@ -55,7 +55,11 @@ class DcgmExtras:
 
 
 def _link_errors(links: tuple[Link, ...], parts: Parts, count: Callable[[int], int]) -> dict[str, int]:
-    """DCGM reads NVML's totals, which on Hopper stay 0 while the links count. So a 0 gives way to the links' sum."""
+    """Returns the GPU's NVLink error totals, by kind.
+
+    DCGM reads NVML's totals, which on Hopper stay 0 while each link's counts rise. So a total of 0 is replaced by the
+    sum over the links.
+    """
     # Blackwell counts other errors, which DCGM gives under other names.
     counting = [link.errors_total for link in links if link.errors_total.keys() >= {"replay", "recovery", "crc"}]
     if not counting or "link_errors" in parts.gaps:
@@ -77,8 +81,8 @@ class LinkRates:
         self._counted_at: float | None = None
         self._bytes: dict[int, int] = {}
 
-    def follow(self, links: tuple[Link, ...]) -> dict[int, float]:
-        """Gives a rate for every link or for none, since they are added up."""
+    def update(self, links: tuple[Link, ...]) -> dict[int, float]:
+        """Returns each port's bytes per second. If any port has no rate it returns none, since they are summed."""
         now, then, before = self._clock(), self._counted_at, self._bytes
         if then is not None and now - then < SHORTEST_INTERVAL_SECONDS:
             return {}
@@ -92,5 +96,5 @@ class LinkRates:
         if then is None or lacks_a_link or before.keys() != self._bytes.keys():
             return {}
         rates = {port: (total - before[port]) / (now - then) for port, total in self._bytes.items()}
-        # A counter falls at a reset, and leaps after a reading of junk.
+        # A counter falls at a reset, and jumps after an invalid reading.
         return rates if all(0 <= rate <= FASTEST_LINK_BYTES_PER_SECOND for rate in rates.values()) else {}

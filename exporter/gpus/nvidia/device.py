@@ -62,7 +62,7 @@ HYPERVISOR_MODES = (3, 4)  # vGPU and vSGA
 
 
 class DeviceHistory:
-    """What is kept of one GPU for as long as the worker lives, while its Device goes with each failed reading."""
+    """The state of one GPU that lasts as long as the worker. Its Device is discarded after each failed reading."""
 
     def __init__(self, xids: XidListener, clock: Callable[[], float]) -> None:
         self.xids = xids
@@ -71,9 +71,9 @@ class DeviceHistory:
 
 
 class Device:
-    """Reads one NVIDIA GPU through its NVML handle, in as few calls as give fresh values.
+    """Reads one NVIDIA GPU through its NVML handle, with as few calls as fresh values allow.
 
-    Its identity is asked for once. Whatever else is kept is forgotten at a reset, a MIG change or an Xid.
+    The identity is read once. Every other cached answer is discarded at a reset, a MIG change or an Xid.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Device:
         self._handle = handle
         self._driver_version = driver_version
         self._get = Getters(handle, clock)
-        self._whole_identity: Identity | None = None
+        self._complete_identity: Identity | None = None
         self._circumstances: object = None
         self._energy_joules = 0.0
         self.must_forget = False
@@ -111,9 +111,9 @@ class Device:
 
     def read(self) -> Gpu:
         parts, handle, get, history = Parts(), self._handle, self._get, self._history
-        # First, so that a later call that fails or hangs loses none.
+        # Xids are read first, so that none is lost if a later call fails or hangs.
         xids_seen = parts.one("xid_events", lambda: history.xids.read(handle))
-        identity = self._whole_identity or self._identity(parts)
+        identity = self._complete_identity or self._identity(parts)
         power_field = _power_field(identity.compute_capability)
         fields = Fields(handle, (*self._requests, (power_field, 0), *self._links.requests))
         batched = partial(self._batched, fields)
@@ -123,13 +123,13 @@ class Device:
         self._forget_if_changed(energy, xids_seen, mig_enabled, instances)
         activity = self._gpm.read(parts, instances) if self._gpm else Activity()
         remapping = reliability.read_remapping(parts, handle, fields)
-        # It has no metric, so its absence is no gap.
+        # This value has no metric, so a failure to read it is not recorded as a gap.
         hosts_vgpus = Parts().one("virtualization", self._hosts_vgpus)
         fabric = reliability.read_fabric(parts, handle, self._hosts_vgpus)
         ecc_errors, ecc_lifetime_errors = reliability.read_ecc_errors(parts, handle, fields, get.kept)
 
         def memory_flag(ask: Callable[[object], T]) -> T:
-            """Keeps a flag with the ECC and remapping counts, since only an ECC error or an Xid changes one."""
+            """Returns a cached flag, which is read again when the ECC or remapping counts change, or after an Xid."""
             return get.kept.get(ask, lambda: ask(handle), stamp=(ecc_errors, remapping))
 
         repairs = reliability.read_pending_repairs(parts, fields, lambda: memory_flag(damage.ask_unit_repairs))
@@ -151,7 +151,6 @@ class Device:
         gpu = Gpu(
             replace(identity, nvlink_domain=fabric.domain),
             gaps=parts.gaps,
-            # It has no metric, so its absence is no gap.
             persistence_mode=parts.one("persistence_mode", lambda: units.flag(get.setting("PersistenceMode"))),
             hosts_vgpus=hosts_vgpus,
             memory=memory,
@@ -162,7 +161,7 @@ class Device:
             lists_every_process=lists_every_process,
             utilization_ratio=utilization,
             process_utilization_ratio=self._process_utilization(
-                parts, listed, utilization.get("compute"), is_whole=lists_every_process
+                parts, listed, utilization.get("compute"), is_complete=lists_every_process
             ),
             activity_ratio=activity.ratios,
             partition_activity_ratio=activity.instance_ratios,
@@ -222,7 +221,7 @@ class Device:
         )
         if self._dcgm_extras:
             gpu = self._dcgm_extras.add_to(gpu, parts, fields)
-        # A GPU that blames its InfoROM for the want of a value has answered.
+        # A GPU that reports a corrupt InfoROM in place of its values is still answering.
         return gpu if CORRUPTED_INFOROM in statuses_seen() else require_signs_of_life(gpu)
 
     def release(self) -> None:
@@ -249,7 +248,7 @@ class Device:
         known = parts.each(
             "identity", ("Index", "Name", "UUID", "Serial", "Architecture", "MinorNumber"), self._get.identifying
         )
-        # Many cards lack these, so their absence is no gap.
+        # Many cards lack these values, so a failure to read them is not recorded as a gap.
         extras = Parts()
         known |= extras.each("identity", ("VbiosVersion", "BoardPartNumber"), self._get.identifying)
         module_id = extras.one("slot", lambda: self._get.lasting("ModuleId", lambda: read_module_id(self._handle)))
@@ -269,7 +268,7 @@ class Device:
         )
         must_ask_again = any(gap.reason != "unsupported" for gap in extras.gaps.values())
         if capability and not must_ask_again and "identity" not in parts.gaps:
-            self._whole_identity = identity
+            self._complete_identity = identity
         return identity
 
     def _compute_capability(self) -> tuple[int, int]:
@@ -282,19 +281,19 @@ class Device:
         try:
             return read_processes(self._handle, self._get.kept, memory, mig=mig)
         except SourceError as error:
-            # Under MIG this takes privilege, and that is no fault of the GPU's reading.
+            # Under MIG this call needs privilege, so a refusal does not count as a failed reading.
             parts.gaps["processes"] = (
                 Failure("unsupported") if error.failure.reason == "no_permission" else error.failure
             )
             return None
 
     def _process_utilization(
-        self, parts: Parts, listed: ProcessList | None, card_ratio: float | None, *, is_whole: bool
+        self, parts: Parts, listed: ProcessList | None, card_ratio: float | None, *, is_complete: bool
     ) -> dict[int, float]:
         if listed is None or card_ratio is None:
             return {}
         ratios = parts.one(
-            "process_utilization", lambda: divide_utilization(self._handle, listed, card_ratio, is_whole=is_whole)
+            "process_utilization", lambda: divide_utilization(self._handle, listed, card_ratio, is_complete=is_complete)
         )
         return ratios or {}
 
@@ -326,12 +325,12 @@ class Device:
 
 
 def _power_field(compute_capability: tuple[int, int] | None) -> int:
-    """What nvmlDeviceGetPowerUsage gives: the average over a second, and on the A100 and older the instant's power."""
+    """Returns the field that matches nvmlDeviceGetPowerUsage: a one-second average, or instant power up to the A100."""
     return INSTANT_POWER_FIELD if compute_capability and compute_capability <= (8, 0) else AVERAGE_POWER_FIELD
 
 
 def _limit(degrees: float) -> float:
-    # A limit this low is on the margin's scale, and would make every GPU look too hot.
+    # A limit below 40 is really a margin, and would make every GPU look too hot.
     return units.within(units.celsius(degrees), 40, 200)
 
 

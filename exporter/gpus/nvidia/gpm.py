@@ -1,7 +1,7 @@
-"""Activity through GPM (Hopper on), which takes no profiler lock.
+"""Reads a GPU's activity through NVML's GPM interface (Hopper and later), which takes no profiler lock.
 
-A figure is the difference of two samples. Keeping the last reading's sample avoids a sleep, and makes the figure cover
-the whole time between readings. So the first reading has none.
+Each value is the difference between two samples. The previous reading's sample is kept, which avoids a sleep and makes
+the value cover all the time between readings. So a worker's first reading has no activity.
 """
 
 import struct
@@ -38,7 +38,7 @@ METRIC = struct.Struct("IId3P")  # nvmlGpmMetric_t: the id, the status, the valu
 
 
 class Activity(NamedTuple):
-    """This is how busy a GPU's units and links were between two readings. Traffic is by direction."""
+    """How busy a GPU's units and links were between two readings. Traffic is keyed by direction."""
 
     ratios: dict[str, float] = {}  # noqa: RUF012
     pcie_bytes_per_second: dict[str, float] = {}  # noqa: RUF012
@@ -109,12 +109,13 @@ class GpmSampler:
         self._sampled_at: float | None = None
 
     def measure(self) -> Metrics:
+        """Returns the metrics since the previous sample, or none if this is the first sample or comes too soon."""
         if self._sampled_at is not None and time.monotonic() - self._sampled_at < SHORTEST_INTERVAL_SECONDS:
             return {}
         try:
             return self._sample_and_compare()
         except SourceError:
-            # After an application's fault, sampling can fail until its buffers are made anew.
+            # After an application's fault, sampling can fail until its buffers are allocated again.
             self.release()
             raise
 

@@ -1,4 +1,4 @@
-"""Calls NVML's getters for one GPU, and keeps the answers that seldom change."""
+"""Calls NVML's getters for one GPU, and caches the answers that seldom change."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Getters:
-    """Calls one GPU's nvmlDeviceGet functions. The method that is chosen says for how long the answer is kept."""
+    """Calls one GPU's nvmlDeviceGet functions. Each method caches the answer for a different length of time."""
 
     def __init__(self, handle: object, clock: Callable[[], float]) -> None:
         self._handle = handle
@@ -22,21 +22,21 @@ class Getters:
         return call(f"nvmlDeviceGet{getter}", self._handle, *arguments)
 
     def fresh_if_supported(self, getter: str) -> Any:
-        """Reads a moving value that many cards or drivers lack, and keeps only the answer that it is unsupported."""
+        """Reads a changing value that many cards or drivers lack. Only the answer "unsupported" is cached."""
         return self.kept.get(getter, lambda: self.fresh(getter), seconds=0)
 
     def setting(self, getter: str, *arguments: object) -> Any:
-        """Reads what an administrator may change, and keeps it for up to a minute."""
+        """Reads a value that an administrator may change, and caches it for up to a minute."""
         return self.kept.get((getter, *arguments), lambda: self.fresh(getter, *arguments))
 
     def fixed(self, getter: str, *arguments: object) -> Any:
-        """Reads what the hardware sets, and keeps it until `kept` is emptied."""
+        """Reads a value that the hardware sets, and caches it until `kept.forget()` is called."""
         return self.kept.get((getter, *arguments), lambda: self.fresh(getter, *arguments), seconds=math.inf)
 
     def identifying(self, getter: str) -> Any:
-        """Reads what lasts as long as the handle, and keeps it."""
+        """Reads a value that identifies the GPU, and caches it for the life of the handle."""
         return self.lasting(getter, lambda: self.fresh(getter))
 
     def lasting(self, name: str, ask: Callable[[], T]) -> T:
-        """Returns the answer of `ask`, and keeps it for as long as the handle lasts."""
+        """Returns the result of `ask`, and caches it for the life of the handle."""
         return self._identity.get(name, ask, seconds=math.inf)

@@ -16,9 +16,10 @@ MAX_C2C_LINKS = 16
 
 
 class LinkQuality:
-    """Reads both in one batch of their own, so that a failure takes nothing from the fields that the verdict needs.
+    """Reads one GPU's NVLink bit error rate and C2C errors.
 
-    What the driver does not support is not asked for again.
+    They have a batch of their own, so that a failure does not affect the fields that the verdict needs. Fields that the
+    driver does not support are not requested again.
     """
 
     def __init__(self, handle: object) -> None:

@@ -36,9 +36,9 @@ BLACKWELL = Generation(
 
 
 class NvLinks:
-    """Reads every NVLink of one GPU, and notes the peer of each port in `peers`.
+    """Reads every NVLink of one GPU, and records the peer of each port in `peers`.
 
-    `requests` are the fields that it expects to need next, for the GPU's own batch to bring along.
+    `requests` lists the fields that the next reading will need, so that the GPU's own batch can include them.
     """
 
     def __init__(self, handle: object, peers: dict[int, str]) -> None:
@@ -52,7 +52,7 @@ class NvLinks:
         if not ports:
             return ()
         if not compute_capability:
-            # Links that are absent with no gap would be taken for lost.
+            # Without a recorded gap, the health rules would treat the absent links as lost.
             parts.gaps["links"] = parts.gaps["compute_capability"]
             return ()
         has_nvlink_5 = compute_capability >= FIRST_WITH_NVLINK_5
@@ -60,8 +60,8 @@ class NvLinks:
         requests = _requests_for(ports, has_nvlink_5=has_nvlink_5)
         is_in_gpu_batch = gpu_fields.has(requests)
         fields = gpu_fields if is_in_gpu_batch else Fields(self._handle, requests)
-        # On a GB200, ECC totals have no value in a batch with these counters (NVIDIA/DCGM, issue 265).
-        # And a batch that has failed by itself would take the GPU's own fields with it.
+        # On a GB200, ECC totals have no value in a batch with these counters (NVIDIA/DCGM, issue 265). And if the
+        # links' batch has failed alone, merging it would make the GPU's own fields fail too.
         if not has_nvlink_5 and (is_in_gpu_batch or fields.has(requests)):
             self.requests = requests
 
@@ -82,7 +82,7 @@ class NvLinks:
             in_bytes = {port: count * unit for port, count in fields.counts(field, ports).items()}
             return in_bytes or parts.each("link_traffic", ports, lambda port: _bytes(fields, choices, port))
 
-        # Each value is taken for all ports at once, and port by port only if one lacks it.
+        # Each value is read for all ports at once, and port by port only if some port lacks it.
         raw_states = fields.counts(STATE_FIELD, ports) or parts.each("link_state", ports, state)
         states = parts.each("link_state", raw_states, _is_up)
         up_ports = [port for port in ports if states.get(port)]
@@ -122,14 +122,14 @@ class NvLinks:
             return remote_address() if is_gpu else ""
 
         def by_address() -> str:
-            """Finds the peer where the driver does not give its type: what NVML has a handle for is a GPU."""
+            """Returns the peer's address where the driver gives no device type. It is a GPU if NVML has its handle."""
             address = remote_address()
             try:
                 call("nvmlDeviceGetHandleByPciBusId", address)
             except SourceError as error:
                 if error.failure.reason == "not_found":
                     return ""
-                # The peer's trouble is not this GPU's.
+                # A failure of the peer must not count as a failure of this GPU.
                 raise SourceError("error", error.failure.detail) from None
             return address
 

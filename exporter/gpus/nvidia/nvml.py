@@ -1,4 +1,4 @@
-"""Every call to NVML goes through here, where its error becomes a SourceError."""
+"""Makes every call to NVML, and turns its errors into SourceError."""
 
 import ctypes
 import struct
@@ -33,8 +33,8 @@ STATUS_REASONS: dict[int, Reason] = {
     26: "unsupported",  # deprecated
     28: "lost",
 }
-# These can be the doing of this process or its limits, so like a denial they say nothing against the GPU. Any other
-# error is the driver's word on the GPU, such as 8 (power cables), 11 (interrupts), 27 (not ready) and 29 (bad state).
+# This process or its limits can cause these errors, so they do not count against the GPU. Any other error is the
+# driver's report about the GPU, such as 8 (power cables), 11 (interrupts), 27 (not ready) and 29 (bad state).
 OWN_TROUBLE = {
     7,  # a buffer is too small
     20,  # out of memory
@@ -44,7 +44,7 @@ INVALID_ARGUMENT = 2
 BUFFER_TOO_SMALL = 7
 FUNCTION_NOT_FOUND = 13
 CORRUPTED_INFOROM = 14
-# Not a UUID, which must be exact: a new one is taken for a new card.
+# Invalid bytes are dropped from these calls' text. A UUID must be exact, since a new one is taken for a new card.
 CLEANED_TEXTS = ("nvmlDeviceGetName", "nvmlDeviceGetSerial", "nvmlSystemGetDriverVersion", "nvmlSystemGetNVMLVersion")
 
 # nvmlFieldValue_t: the id and scope that are asked for, and the type, status and value that come back.
@@ -58,7 +58,7 @@ _statuses: ContextVar[frozenset[int]] = ContextVar("statuses", default=frozenset
 
 
 def statuses_seen() -> frozenset[int]:
-    """Every error code that a call or a field has given on this thread since `forget_statuses`."""
+    """Returns every error code that a call or a field has given on this thread since `forget_statuses`."""
     return _statuses.get()
 
 
@@ -67,6 +67,7 @@ def forget_statuses() -> None:
 
 
 def status_error(status: int, name: str) -> SourceError:
+    """Returns the SourceError for an NVML status, and adds the status to `statuses_seen`."""
     _statuses.set(statuses_seen() | {status})
     origin: Origin = "exporter" if status in OWN_TROUBLE else "target"
     detail = f"{name}: {_status_words(status)} (NVML code {status})"
@@ -79,6 +80,7 @@ def _status_words(status: int) -> str:
 
 
 def call(name: str, *arguments: object) -> Any:
+    """Calls the pynvml function with this name, and turns its errors into SourceError."""
     if (function := getattr(pynvml, name, None)) is None:
         raise SourceError("unsupported", f"this nvidia-ml-py is too old to have {name}")
     try:
@@ -87,7 +89,7 @@ def call(name: str, *arguments: object) -> Any:
     except pynvml.NVMLError as error:
         if error.value not in STATUS_REASONS:
             # With hung firmware, each call waits for its own timeout and then gives an unknown error.
-            driver_call.note_error()
+            driver_call.record_error()
         raise status_error(error.value, name) from None
     except UnicodeDecodeError as error:
         if name in CLEANED_TEXTS:
@@ -114,7 +116,10 @@ def _counts_layout(value_type: int, entry_count: int) -> struct.Struct:
 
 
 def _field_values(handle: object, batch: FieldBatch) -> bytes:
-    """The binding's own function fills in its structs one by one, which takes a fifth of a reading."""
+    """Returns the raw results of a batch of fields.
+
+    It bypasses the binding, which fills in its structs one by one and so takes a fifth of a reading's time.
+    """
     values = ctypes.create_string_buffer(batch.packed, len(batch.packed))
     if status := call_library("nvmlDeviceGetFieldValues", handle, len(batch.packed) // FIELD_REQUEST.size, values):
         raise status_error(status, "nvmlDeviceGetFieldValues")
@@ -122,13 +127,13 @@ def _field_values(handle: object, batch: FieldBatch) -> bytes:
 
 
 def call_library(name: str, *arguments: object) -> int:
-    """Calls the C function and gives its status, where the binding's wrapper would cost time or a second call."""
+    """Calls a C function of NVML directly, and returns its status. It is faster than the binding's wrapper."""
     if (function := _library_function(name)) is None:
         return FUNCTION_NOT_FOUND
     with (driver_call := DriverCall(name)):
         status: int = function(*arguments)
     if status not in STATUS_REASONS:
-        driver_call.note_error()
+        driver_call.record_error()
     return status
 
 
@@ -191,7 +196,7 @@ class Fields:
 
 
 def field_or_getter(from_fields: Callable[[], T], from_getter: Callable[[], T]) -> T:
-    """Reads a value that NVML gives both ways, in one unit. A field costs no call, but a driver may lack it."""
+    """Returns a value from the batch of fields, which costs no call, or from its getter if the field failed."""
     try:
         return from_fields()
     except SourceError as error:

@@ -1,4 +1,7 @@
-"""What NVIDIA's driver logs. Sources are files of NVIDIA/open-gpu-kernel-modules, unless they say otherwise."""
+"""The events that NVIDIA's driver writes to the kernel log.
+
+Each source is a file of NVIDIA/open-gpu-kernel-modules, unless it says otherwise.
+"""
 
 import re
 
@@ -7,19 +10,19 @@ from exporter.core.kernel_event import DRIVER_LOADED, GPU, KernelEvent, Wording
 
 # With MIG, the instance follows the address. Old drivers leave "PCI:" out. See kernel_rc.c.
 XID = rf"NVRM: Xid \((?:PCI:)?{GPU}[^)]*\): "
-# A user chooses the name, so what follows it in a pattern must be longer than the 15 bytes of a name.
+# Users choose process names, so the text after this in a pattern must be longer than a name's 15 bytes.
 PROCESS = r"(?:pid=[^ ]*, (?:name=.*, )?)?"
 RESET_REQUIRED = "reset_required"
 RESET = "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot."
 # What the driver puts before an internal message: in newer versions the GPU's number, which is no address, and then
 # the name of the function.
 INTERNAL = r"NVRM:? (?:GPU\d+ )?(?:\w+: )?"
-# A line that names the GPU, of a message whose further lines say what happened to it.
+# The first line of a message that has several. It names the GPU, and the later lines say what happened.
 FIRST_OF_SEVERAL_LINES = re.compile(rf"NVRM: The NVIDIA GPU {GPU}.{{0,80}}")
 
 
 def _recovery_request(name: str, numbers: str, example: str, action: Action, next_step: str) -> KernelEvent:
-    """Xid 154 gives the driver's new recovery action, which a sick GPU may not answer for through NVML."""
+    """Returns the event for one recovery action that Xid 154 announces. A failing GPU may not report it in NVML."""
     # The number is matched and not the words, which differ: 615 has "PF FLR" and "OS Reboot" for 1 and 2.
     wording = Wording(
         rf"{XID}154, {PROCESS}GPU recovery action changed from 0x\w+ \([^)]*\) to 0x(?:{numbers}) ",
@@ -31,7 +34,7 @@ def _recovery_request(name: str, numbers: str, example: str, action: Action, nex
     return KernelEvent(f"asks_{name}", meaning, (wording,), "xid", action, next_step, is_counted=False, is_effect=True)
 
 
-# The finding "xid" is xid_serious or xid_notable, as the action has it.
+# The finding "xid" becomes xid_serious or xid_notable, depending on the action.
 EVENTS = (
     KernelEvent(
         "fell_off_bus",
@@ -84,7 +87,7 @@ EVENTS = (
     ),
     KernelEvent(
         "probe_failed",
-        "that the driver could not set it up",
+        "that the driver could not initialise it",
         (
             # dmesg puts the second part on a line of its own, and rsyslog spells a line break as #012.
             Wording(
@@ -104,7 +107,9 @@ EVENTS = (
     ),
     _recovery_request("reset_gpu", "1|4|6", "0x1 (PF FLR)", "reset", RESET),
     _recovery_request("reboot_node", "2|7", "0x2 (Node Reboot Required)", "reboot", "Drain the node and reboot it."),
-    _recovery_request("drain_p2p", "3", "0x3 (Drain P2P)", "watch", "It ends by itself once peer traffic has stopped."),
+    _recovery_request(
+        "drain_p2p", "3", "0x3 (Drain P2P)", "watch", "It clears by itself once peer traffic has stopped."
+    ),
     _recovery_request("recover_imex_domain", "5", "0x5 (Recover IMEX Domain)", "watch", "Restart nvidia-imex."),
     _recovery_request("other", r"[89a-f]|\w\w+", "0x9 (Unknown)", "drain", RESET),
     KernelEvent(

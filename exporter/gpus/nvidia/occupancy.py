@@ -1,4 +1,4 @@
-"""What is on a GPU: its memory, its processes and its MIG instances."""
+"""Reads what occupies an NVIDIA GPU: its memory use, its processes and its MIG instances."""
 
 import os
 import re
@@ -44,7 +44,7 @@ def read_memory(handle: object) -> Memory:
 
 
 def read_card_memory(handle: object, *, mig: bool) -> Memory:
-    """Returns the whole card's memory. Under MIG that takes privilege, and a refusal is no fault of the GPU."""
+    """Returns the card's memory. Under MIG this needs privilege, and a refusal is reported as "unsupported"."""
     try:
         return read_memory(handle)
     except SourceError as error:
@@ -54,7 +54,10 @@ def read_card_memory(handle: object, *, mig: bool) -> Memory:
 
 
 def running_processes(handle: object, kind: str) -> list[Any]:
-    """The binding first asks for the list's size, and so takes the driver-wide lock twice for a GPU in use."""
+    """Returns NVML's entries for the GPU's processes of this kind: Compute, Graphics or MPSCompute.
+
+    It bypasses the binding, which first asks for the list's size and so takes the driver-wide lock twice.
+    """
     getter, room = f"nvmlDeviceGet{kind}RunningProcesses_v3", USUAL_PROCESSES
     for _ in range(ATTEMPTS_AT_A_GROWING_LIST):
         count, entries = c_uint(room), (pynvml.c_nvmlProcessInfo_v3_t * room)()
@@ -71,17 +74,17 @@ def running_processes(handle: object, kind: str) -> list[Any]:
 
 
 def read_processes(handle: object, kept: KeptAnswers, memory: Memory | None, *, mig: bool) -> ProcessList:
-    """Lists the compute processes afresh. The other two lists are seldom used, and are kept while they are empty."""
+    """Returns the GPU's processes. The graphics and MPS lists are seldom used, and are cached while they are empty."""
     compute = running_processes(handle, "Compute")
-    # A first MPS client brings its server into the compute list. Memory that moves on a GPU with no process in that
-    # list is some other process's, and must not be taken for a leak.
-    stamp = {it.pid for it in compute} or memory
+    # The cached lists are read again when this changes. A first MPS client adds its server to the compute list. If
+    # memory use changes with no compute process, another kind of process is using it, and it is not a leak.
+    stamp = {process.pid for process in compute} or memory
 
     def seldom_used(kind: str) -> list[Any]:
         return kept.get(kind, lambda: running_processes(handle, kind), stamp=stamp, keep_if=lambda found: not found)
 
     graphics, mps_clients = seldom_used("Graphics"), seldom_used("MPSCompute")
-    found = (_process(it, mig=mig) for it in chain(compute, graphics, mps_clients))
+    found = (_process(entry, mig=mig) for entry in chain(compute, graphics, mps_clients))
     # A process that both computes and draws is in two lists, with the same memory.
     return ProcessList(tuple(dict.fromkeys(found)), has_mps_clients=bool(mps_clients))
 
@@ -92,7 +95,7 @@ def _process(entry: Any, *, mig: bool) -> GpuProcess:
 
 
 def read_occupancy(handle: object) -> Occupancy:
-    """Raises unless it can tell, because a GPU is never taken to be free on a guess."""
+    """Returns what is using the GPU. Raises SourceError if that is unknown, so that no GPU is assumed to be free."""
     mig = first_supported(lambda: call("nvmlDeviceGetMigMode", handle)[0] == 1, lambda: False)
     processes = {kind: [] if mig else running_processes(handle, kind) for kind in PROCESS_GETTERS}
     mps_control = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps", "control")
@@ -111,7 +114,7 @@ def is_mig_enabled(parts: Parts, handle: object) -> bool | None:
 
 
 def read_mig_instances(parts: Parts, handle: object) -> tuple[Partition, ...]:
-    """They are listed afresh each time, because handles are reused when a GPU is sliced again."""
+    """Returns the GPU's MIG instances. They are not cached, because handles are reused when a GPU is repartitioned."""
     slots = parts.one("partitions", lambda: units.within(call("nvmlDeviceGetMaxMigDeviceCount", handle), 0, 64))
     found = parts.each("partitions", range(slots or 0), lambda slot: _mig_instance(parts, handle, slot))
     # Memory belongs to the GPU instance, and each compute instance inside it reports all of it.

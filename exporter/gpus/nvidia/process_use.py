@@ -12,23 +12,25 @@ from exporter.gpus.nvidia.occupancy import ProcessList
 WINDOW_SECONDS = 2
 
 
-def divide_utilization(handle: object, listed: ProcessList, card_ratio: float, *, is_whole: bool) -> dict[int, float]:
-    """Each listed pid's part of `card_ratio`. The driver is asked only if the card is busy and has several.
+def divide_utilization(
+    handle: object, listed: ProcessList, card_ratio: float, *, is_complete: bool
+) -> dict[int, float]:
+    """Returns each listed pid's part of `card_ratio`. The driver is asked only if a busy card has several processes.
 
-    `is_whole` says that the list hides no user of the card.
+    `is_complete` says that `listed` has every process that uses the card.
     """
     pids = {process.pid for process in listed.processes}
     if card_ratio == 0:
         return dict.fromkeys(pids, 0)
     if len(pids) < 2:
-        return dict.fromkeys(pids, card_ratio) if is_whole else {}
+        return dict.fromkeys(pids, card_ratio) if is_complete else {}
     if listed.has_mps_clients:
         raise SourceError("unsupported", "the driver charges the work of MPS clients to their server")
     percents = _busy_percents(handle)
     if pids.isdisjoint(percents):
         # Some drivers sample nothing, and in a container the two calls can give pids of different namespaces.
         raise SourceError("unsupported", "the card is busy, and the driver has sampled none of its processes")
-    # The part of a process that is not listed, having exited or being out of sight, is charged to nobody.
+    # The share of a process that is not listed, because it has exited or is hidden, is charged to nobody.
     total = sum(percents.values())
     return {pid: card_ratio * percents.get(pid, 0) / total for pid in pids}
 
@@ -42,6 +44,8 @@ def _busy_percents(handle: object) -> dict[int, int]:
             return {}
         raise
     # A driver can count the whole buffer as written, with entries that it has not touched.
-    fresh = sorted((it for it in samples if it.timeStamp > since_microseconds), key=lambda it: it.timeStamp)
+    fresh = sorted(
+        (sample for sample in samples if sample.timeStamp > since_microseconds), key=lambda sample: sample.timeStamp
+    )
     latest = {sample.pid: units.within(sample.smUtil, 0, 100) for sample in fresh}
     return {pid: percent for pid, percent in latest.items() if percent}

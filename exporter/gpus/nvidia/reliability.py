@@ -44,7 +44,7 @@ EccErrors = dict[tuple[str, str], int]  # by block and severity
 
 
 class Remapping(NamedTuple):
-    """Says how many memory rows have been replaced by spares, and whether a remap is pending or has failed."""
+    """How many memory rows have been replaced by spares, and whether a remap is pending or has failed."""
 
     rows: dict[str, int]
     pending: dict[str, bool]
@@ -52,7 +52,7 @@ class Remapping(NamedTuple):
 
 
 class Fabric(NamedTuple):
-    """Says how far a GPU has come in joining the NVLink fabric, how healthy that is, and which domain it joined."""
+    """A GPU's progress in joining the NVLink fabric, the fabric's health, and the domain that the GPU joined."""
 
     state: str | None = None
     health: str | None = None
@@ -71,10 +71,10 @@ def read_ecc_mode(parts: Parts, handle: object, fields: Fields) -> dict[str, boo
 
 
 def read_ecc_errors(parts: Parts, handle: object, fields: Fields, kept: KeptAnswers) -> tuple[EccErrors, EccErrors]:
-    """The counts since the driver loaded, and those of the card's life.
+    """Returns the ECC counts since the driver loaded, and those over the card's life.
 
-    The totals come with every batch of fields. Dividing them by block takes four calls, made when they move. NVIDIA
-    does not say that the totals include SRAM, so the volatile counts are also asked for once a minute.
+    The totals come with every batch of fields. The counts by block take four calls, which are made when the totals
+    change. NVIDIA does not say that the totals include SRAM, so the volatile counts are also read once a minute.
     """
 
     def read(*, lifetime: bool, seconds: float, follows: object = None) -> EccErrors:
@@ -93,7 +93,7 @@ def read_ecc_errors(parts: Parts, handle: object, fields: Fields, kept: KeptAnsw
 
 
 def _add_up_to(totals: dict[str, float], errors: EccErrors) -> bool:
-    """Totals that leave out an error would not show the next one either."""
+    """Returns True if the counts by block add up to the totals. If not, the totals may miss the next error too."""
     return all(
         total == sum(count for (_, of), count in errors.items() if of == severity) for severity, total in totals.items()
     )
@@ -135,7 +135,9 @@ def read_remapping(parts: Parts, handle: object, fields: Fields) -> Remapping:
 
 
 def read_retired_pages(parts: Parts, fields: Fields) -> dict[str, int]:
-    retired = parts.one("bad_pages", lambda: sum(units.count(fields.get(it)) for it in RETIRED_PAGE_FIELDS.values()))
+    retired = parts.one(
+        "bad_pages", lambda: sum(units.count(fields.get(field)) for field in RETIRED_PAGE_FIELDS.values())
+    )
     return {} if retired is None else {"retired": retired}
 
 
@@ -173,7 +175,7 @@ def read_fabric(parts: Parts, handle: object, hosts_vgpus: Callable[[], bool]) -
             raise SourceError("unsupported")
         # `status` has a meaning only once registration has ended.
         state = "failed" if info.state == 3 and info.status else FABRIC_STATES[info.state]
-        # From 580 on, the driver sums the mask up itself, and knows bits that are newer than this code.
+        # From 580 on, the driver summarises the mask itself, including bits that are newer than this code.
         summary = dict(enumerate(FABRIC_HEALTH, 1)).get(getattr(info, "healthSummary", 0))
         health = summary or _health_in(getattr(info, "healthMask", 0) if info.state == 3 else 0)
         return Fabric(state, health, _domain_in(info) if state == "completed" else "")
@@ -188,7 +190,7 @@ def _domain_in(info: Any) -> str:
 
 
 def _health_in(mask: int) -> str | None:
-    """Judges the mask as DCGM does. A driver that gives no mask leaves it 0."""
+    """Returns the fabric's health from its mask, as DCGM does, or None if the driver left the mask at 0."""
     if not mask:
         return None
     has_fault = any((mask >> shift) & 0b11 == 1 for shift in FABRIC_FAULT_SHIFTS)

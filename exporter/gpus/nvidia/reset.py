@@ -53,7 +53,10 @@ def _linked_gpus(address: str, node: NodeFacts) -> set[str]:
 
 
 def _is_fabric_manager_stopped(procfs: str) -> bool:
-    """Returns False if the host's processes are out of sight. nvidia-smi then names any GPUs that it needs as well."""
+    """Returns True if no fabric manager is running, or False if one is or the host's processes are not visible.
+
+    In the last case nvidia-smi itself names any other GPUs that it needs to reset.
+    """
     if not sees_host_processes(procfs):
         return False
     return all(optional_text(f"{procfs}/{pid}/comm") != FABRIC_MANAGER for pid in names_in(procfs) if pid.isdecimal())
@@ -91,7 +94,10 @@ def reset(group: ResetGroup, runner: ToolRunner) -> ResetOutcome:
 
 
 def _turn_persistence_mode_on(addresses: Sequence[str]) -> list[str]:
-    """Returns a problem for each GPU on which it failed. It has a time limit of its own, and cannot be interrupted."""
+    """Turns persistence mode on, and returns a message for each GPU on which that failed.
+
+    It has a time limit of its own, and cannot be interrupted.
+    """
     runner = ToolRunner(RESTORE_SECONDS)
     problems = []
     for address in addresses:

@@ -11,7 +11,7 @@ HIGHEST_MODULE_ID = 99
 
 
 def read_module_id(handle: object) -> int:
-    """Calls the library itself, because the binding's wrapper shares one result buffer among all threads."""
+    """Returns the GPU's module id. It bypasses the binding, whose wrapper shares one buffer among all threads."""
     module_id = ctypes.c_uint()
     if status := call_library("nvmlDeviceGetModuleId", handle, ctypes.byref(module_id)):
         raise status_error(status, "nvmlDeviceGetModuleId")

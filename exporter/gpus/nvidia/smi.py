@@ -1,4 +1,4 @@
-"""What nvidia-smi says, under the exporter's names and in its units."""
+"""Reads values from nvidia-smi for `hardware-report`, and converts them to the exporter's names and units."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -24,8 +24,8 @@ def _ecc() -> Iterator[Field]:
 
 FIELDS = (
     *(
-        Field(f"gpu_memory_{it}_bytes", f"fb_memory_usage/{it}", MIB, 2 * MIB)
-        for it in ("total", "used", "free", "reserved")
+        Field(f"gpu_memory_{kind}_bytes", f"fb_memory_usage/{kind}", MIB, 2 * MIB)
+        for kind in ("total", "used", "free", "reserved")
     ),
     Field("gpu_utilization_ratio compute", "utilization/gpu_util", 0.01, 0.1),
     Field("gpu_utilization_ratio memory", "utilization/memory_util", 0.01, 0.1),
@@ -72,6 +72,7 @@ FIELDS = (
 
 
 async def ask(_: Sequence[GpuStatus]) -> Values:
+    """Runs nvidia-smi and returns its values for each GPU."""
     # The daemon imports this module with the vendor table, and has no use for a parser of XML.
     from xml.etree import ElementTree
 
@@ -83,7 +84,7 @@ async def ask(_: Sequence[GpuStatus]) -> Values:
     sections = re.split(r"(?m)^(?=GPU \d)", link_text)
     return {
         pci_address(gpu.attrib["id"]): {field.series: field.read(gpu.findtext) for field in FIELDS}
-        | dict(_links("".join(it for it in sections if f"(UUID: {gpu.findtext('uuid')})" in it)))
+        | dict(_links("".join(section for section in sections if f"(UUID: {gpu.findtext('uuid')})" in section)))
         for gpu in gpus
     }
 

@@ -1,4 +1,4 @@
-"""The NVIDIA source."""
+"""The source of NVIDIA readings, which uses NVML."""
 
 import os
 import threading
@@ -77,7 +77,7 @@ class NvmlSource(GpuSource):
         except SourceError:
             history.xids.register_again()
             if CORRUPTED_INFOROM in statuses_seen():
-                history.inforom.note_corruption()
+                history.inforom.record_corruption()
             if device := self._devices.pop(address, None):
                 device.release()
             raise
@@ -89,7 +89,10 @@ class NvmlSource(GpuSource):
         return self._xid_totals()
 
     def next_xids(self, interval_seconds: float) -> dict[str, XidsSeen]:
-        """Polls, as DCGM does, so that no thread stays inside the library. A failing GPU is left to its readings."""
+        """Waits for a new Xid, and returns the totals by address.
+
+        It polls, as DCGM does, so that no thread stays inside the library. A GPU whose last reading failed is skipped.
+        """
         while not self._has_new_xids.is_set():
             time.sleep(interval_seconds)
             with self._watching:
@@ -105,7 +108,7 @@ class NvmlSource(GpuSource):
         return read_occupancy(call("nvmlDeviceGetHandleByPciBusId", address))
 
     def close(self) -> None:
-        # It is never released, so that no later look for Xids enters the library.
+        # The lock is never released, so that `next_xids` cannot call the library after it has shut down.
         self._watching.acquire()
         call("nvmlShutdown")
 
@@ -121,7 +124,7 @@ class NvmlSource(GpuSource):
 
 
 def _distributions() -> dict[str, str]:
-    """Lists the distributions beside the binding, with their versions. Three install a module named pynvml."""
+    """Returns the version of each distribution that is installed beside the binding. Three of them provide pynvml."""
     module = Path(pynvml.__file__)
     folder = module.parent.parent if module.name == "__init__.py" else module.parent
     names = (name.removesuffix(".dist-info") for name in names_in(str(folder)) if name.endswith(".dist-info"))

@@ -1,4 +1,4 @@
-"""Why the clocks are held down, now and in total."""
+"""Reads the reasons why an NVIDIA GPU is throttled, and finds the fields that count its throttled time."""
 
 from exporter.base import units
 from exporter.base.versions import version_in
@@ -32,11 +32,11 @@ def active_reasons(mask: int | None) -> dict[str, bool]:
 
 
 def time_fields(driver_version: str) -> dict[str, int]:
-    """The fields that count nanoseconds of slowdown.
+    """Returns the NVML field that counts nanoseconds of throttling for each reason, in this version of the driver.
 
-    Three of them were renumbered between drivers 580.65 and 580.82, and either set of numbers means power smoothing to
-    the other driver. So the driver's version decides, and not the binding's constants. Where it does not settle the
-    matter, field 75 gives thermal slowdown as a whole.
+    Three of the fields were renumbered between drivers 580.65 and 580.82, and each set of numbers means power smoothing
+    to the other driver. So the driver's version decides, and not the binding's constants. For versions whose numbers
+    are not known, field 75 gives all thermal throttling together.
     """
     version = version_in(driver_version)[:2]
     if version >= (580, 82):

@@ -56,11 +56,11 @@ class XidListener:
                 self._lock.release()
 
     def totals(self) -> XidsSeen | None:
-        """None if it has never been listening."""
+        """Returns the Xid counts so far, or None if it has never registered for events."""
         return None if self._event_set is None else XidsSeen(self._name, self._counts.copy())
 
     def register_again(self) -> None:
-        """Makes the next reading do so: a GPU that has been away may have dropped the registration."""
+        """Makes the next reading register for events again, since a GPU that was unreachable may have dropped them."""
         self._must_register = True
 
     def _register(self, handle: object) -> None:
@@ -78,7 +78,7 @@ class XidListener:
         self._must_register = False
 
     def _empty(self, event_set: object) -> None:
-        """The binding says that the queue is empty with an exception, which costs far more than the call."""
+        """Counts the queued events. It bypasses the binding, which raises a slow exception for an empty queue."""
         for _ in range(MAX_EVENTS_AT_A_TIME):
             status = call_library("nvmlEventSetWait_v2", event_set, byref(self._event), 0)
             if status == QUEUE_IS_EMPTY:

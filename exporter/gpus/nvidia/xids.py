@@ -1,4 +1,4 @@
-"""What each Xid calls for, by default. docs/reference/events.md is generated from this table."""
+"""The default action for each Xid. docs/reference/events.md is generated from this table."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,7 +13,10 @@ MARKED_FOR_RESET = "kernel_bif_gr100.c of the driver, which then marks the GPU f
 
 
 class Xid(NamedTuple):
-    """One row of the table. Where fleets disagree, the milder action is taken."""
+    """An Xid's default action, its meaning, and the source of both.
+
+    Where sources disagree, the action is the milder.
+    """
 
     action: Action
     meaning: str = ""
@@ -21,10 +24,10 @@ class Xid(NamedTuple):
 
 
 XIDS: dict[int, Xid] = {
-    # An application's own faults, and the clean-up after them. The text of 154 is judged, in `nvrm_messages`.
+    # Faults of an application, and the clean-up after them. `nvrm_messages` judges Xid 154 by its text.
     **dict.fromkeys((8, 11, 13, 25, 31, 32, 37, 38, 39, 40, 41, 43, 44, 45, 60, 66, 67, 68, 69), Xid("none")),
     **dict.fromkeys((121, 137, 141, 154), Xid("none")),
-    # The text of these says whether the error is fatal, and is judged there too.
+    # The text of these Xids says whether the error is fatal, so `nvrm_messages` judges them too.
     **dict.fromkeys(range(144, 151), Xid("watch", "NVLink 5 error")),
     46: Xid("reset", "the GPU stopped processing"),
     48: Xid("reset", "double-bit ECC error"),
@@ -45,7 +48,7 @@ XIDS: dict[int, Xid] = {
     140: Xid("reset", "unrecovered ECC error"),
     143: Xid("reset", "GPU initialisation error"),
     151: Xid("reboot", "key rotation error"),
-    155: Xid("reset", "NVLink error that software defined"),
+    155: Xid("reset", "software-defined NVLink error"),
     156: Xid("reset", "a resource is to be retired"),
     158: Xid("reset", "fatal timeout"),
     167: Xid("reset", "fatal PCIe timeout", FATAL_BY_NAME),
@@ -58,7 +61,7 @@ XIDS: dict[int, Xid] = {
     182: Xid("reset", "a PCIe reset failed", MARKED_FOR_RESET),
 }
 UNLISTED = Xid("watch")
-# These start at 0 on the page, because `increase()` does not see a counter that is born at 1.
+# These start at 0 in `/metrics`, because `increase()` misses a counter whose first sample is 1.
 COUNTED_FROM_ZERO = (48, 62, 64, 74, 79, 95, 119, 120, 140)
 
 

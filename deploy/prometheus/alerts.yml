@@ -987,7 +987,7 @@ groups:
     rules:
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "gpu_missing", "action": "reboot", "step": "Drain the node and reboot it. If this comes back, reseat or replace the GPU. If it was removed on purpose: gpunode-exporter ack --removed ADDRESS"}
+        labels: {"finding": "gpu_missing", "action": "reboot", "step": "Drain the node and reboot it. If this comes back, reseat or replace the GPU. If it was removed on purpose, run: gpunode-exporter ack --removed ADDRESS"}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "gpu_start_failed", "action": "reboot", "step": "Drain the node and reboot it. If this comes back, reseat or replace the GPU."}
@@ -1014,16 +1014,16 @@ groups:
         labels: {"finding": "fatal_error_logged", "action": "drain", "step": "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot. Replace it if this comes back."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "over_temperature", "action": "drain", "step": "The driver powers the node off for this. Fix the fans, the airflow or the coolant, and then run gpunode-exporter ack ADDRESS."}
+        labels: {"finding": "over_temperature", "action": "drain", "step": "The driver shuts the node down at this temperature. Fix the fans, the airflow or the coolant, and then run gpunode-exporter ack ADDRESS."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "bad_page_limit", "action": "replace", "step": "Drain the GPU and have it replaced. amd-smi ras --cper gives the vendor its records. If the finding gives no serial, run gpunode-exporter ack ADDRESS once the new card is in."}
+        labels: {"finding": "bad_page_limit", "action": "replace", "step": "Drain the GPU and have it replaced. Send the vendor the output of amd-smi ras --cper. If the finding shows no serial number, run gpunode-exporter ack ADDRESS once the new card is installed."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "driver_recovered", "action": "watch", "step": "An application can cause this. Suspect the GPU if it happens under different jobs."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "recovery_action", "action": "drain", "step": "Do as the driver asks. nvidia-smi -q shows it as the GPU recovery action."}
+        labels: {"finding": "recovery_action", "action": "drain", "step": "Carry out the recovery that the driver requests. nvidia-smi -q shows it under GPU Recovery Action."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "fabric_unhealthy", "action": "drain", "step": "Read the log of nvidia-fabricmanager. Restart it with the node drained, or reboot."}
@@ -1035,79 +1035,79 @@ groups:
         labels: {"finding": "ecc_uncorrectable", "action": "reset", "step": "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot. Replace it if this comes back."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "ecc_deferred", "action": "watch", "step": "See whether it goes on. The page is retired before a job can use it."}
+        labels: {"finding": "ecc_deferred", "action": "watch", "step": "Watch whether the errors continue. The driver retires the memory page before a job can use it."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "ecc_corrected_rising", "action": "watch", "step": "See whether it goes on, and whether rows or pages are being retired."}
+        labels: {"finding": "ecc_corrected_rising", "action": "watch", "step": "Watch whether the errors continue, and whether memory rows or pages are being retired."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "ecc_corrected_storm", "action": "drain", "step": "Drain the GPU and run the vendor's memory test, since the errors stop whenever it is idle. If it passes, run gpunode-exporter ack ADDRESS."}
+        labels: {"finding": "ecc_corrected_storm", "action": "drain", "step": "Drain the GPU and run the vendor's memory test, because the errors show only under load. If it passes, run gpunode-exporter ack ADDRESS."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "repair_pending", "action": "reset", "step": "Let the running job finish. Then run gpunode-exporter reset ADDRESS."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "repair_failed", "action": "replace", "step": "Drain the GPU and have it replaced. Keep the output of doctor --json for the vendor."}
+        labels: {"finding": "repair_failed", "action": "replace", "step": "Drain the GPU and have it replaced. Keep the output of gpunode-exporter doctor --json for the vendor."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "ecc_disabled", "action": "watch", "step": "Turn it on with nvidia-smi -e 1 and gpunode-exporter reset ADDRESS, or set this finding's action to none."}
+        labels: {"finding": "ecc_disabled", "action": "watch", "step": "To turn ECC on, run nvidia-smi -e 1 and then gpunode-exporter reset ADDRESS. If it is off on purpose, set this finding's action to none."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "inforom_corrupt", "action": "watch", "step": "Jobs can still run, but errors may go unrecorded. Ask the vendor to flash the InfoROM."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "memory_leaked", "action": "watch", "step": "End what holds the device: see fuser -v /dev/nvidia*. If nothing does, run gpunode-exporter reset ADDRESS."}
+        labels: {"finding": "memory_leaked", "action": "watch", "step": "Find what has the GPU open with fuser -v /dev/nvidia*, and stop it. If there is nothing, run gpunode-exporter reset ADDRESS."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "link_down", "action": "drain", "step": "Drain the node and run gpunode-exporter reset --all. If this comes back, have the modules reseated or the baseboard checked."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "xgmi_uncorrectable", "action": "drain", "step": "Drain the node, and reboot it or reload amdgpu: a reset leaves the count as it is. Or test the GPU, and then run gpunode-exporter ack ADDRESS. Replace it if this comes back."}
+        labels: {"finding": "xgmi_uncorrectable", "action": "drain", "step": "Drain the node, then reboot it or reload amdgpu, because a GPU reset does not clear the error count. Alternatively, test the GPU and run gpunode-exporter ack ADDRESS. Replace the GPU if this comes back."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "xgmi_corrected_rising", "action": "watch", "step": "See whether it goes on. A link's errors often rise for days before it fails."}
+        labels: {"finding": "xgmi_corrected_rising", "action": "watch", "step": "Watch whether the errors continue. A link's errors often rise for days before it fails."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "link_errors_rising", "action": "watch", "step": "See whether it goes on. A link's errors often rise for days before it fails."}
+        labels: {"finding": "link_errors_rising", "action": "watch", "step": "Watch whether the errors continue. A link's errors often rise for days before it fails."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "link_recovering", "action": "watch", "step": "See whether it goes on. A link's errors often rise for days before it fails."}
+        labels: {"finding": "link_recovering", "action": "watch", "step": "Watch whether the errors continue. A link's errors often rise for days before it fails."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "link_bit_errors", "action": "watch", "step": "See whether it goes on. A link's errors often rise for days before it fails."}
+        labels: {"finding": "link_bit_errors", "action": "watch", "step": "Watch whether the errors continue. A link's errors often rise for days before it fails."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "c2c_errors_rising", "action": "watch", "step": "See whether it goes on. A link's errors often rise for days before it fails."}
+        labels: {"finding": "c2c_errors_rising", "action": "watch", "step": "Watch whether the errors continue. A link's errors often rise for days before it fails."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "pcie_narrow", "action": "drain", "step": "Let the running job finish, and reboot. If it stays narrow, have the GPU reseated."}
+        labels: {"finding": "pcie_narrow", "action": "drain", "step": "Let the running job finish, and reboot. If the link still has too few lanes, have the GPU reseated."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "pcie_replays_rising", "action": "watch", "step": "See whether it goes on. PCIe errors often come before a GPU falls off the bus."}
+        labels: {"finding": "pcie_replays_rising", "action": "watch", "step": "Watch whether the replays continue. PCIe errors often come before a GPU falls off the bus."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "pcie_fatal_error", "action": "reboot", "step": "Drain the node and reboot it. If this comes back, have the device, its riser or the board checked."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "thermal_slowdown", "action": "drain", "step": "Check the fans, the airflow or coolant, and the heat sink. Then run a load on it for health.window, or run gpunode-exporter ack ADDRESS. A reboot does not end this."}
+        labels: {"finding": "thermal_slowdown", "action": "drain", "step": "Check the fans, the airflow or coolant, and the heat sink. Then run a load on the GPU for as long as health.window, or run gpunode-exporter ack ADDRESS. A reboot does not clear this finding."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "power_brake", "action": "drain", "step": "Check the power supplies and their feeds, in the BMC's log. Then run a load on it for health.window, or run gpunode-exporter ack ADDRESS. A reboot does not end this."}
+        labels: {"finding": "power_brake", "action": "drain", "step": "Check the BMC's log for faults in the power supplies and their feeds. Then run a load on the GPU for as long as health.window, or run gpunode-exporter ack ADDRESS. A reboot does not clear this finding."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "repeat_offender", "action": "drain", "step": "Read gpunode-exporter history ADDRESS. Have the GPU reseated, or return it with the file from gpunode-exporter evidence. To trust it again: gpunode-exporter ack ADDRESS --finding repeat_offender --note TEXT"}
+        labels: {"finding": "repeat_offender", "action": "drain", "step": "Read gpunode-exporter history ADDRESS. Have the GPU reseated, or request an RMA with the file from gpunode-exporter evidence. To put it back in service, run: gpunode-exporter ack ADDRESS --finding repeat_offender --note TEXT"}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "gpus_too_few", "action": "drain", "step": "Compare lspci with the node's inventory, and reboot. Or correct health.expected_gpus."}
+        labels: {"finding": "gpus_too_few", "action": "drain", "step": "Compare lspci with the node's inventory, and reboot. If the node is meant to have fewer GPUs, correct health.expected_gpus."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "cuda_unusable", "action": "drain", "step": "Drain the node and reboot it. If jobs do run, look for another libcuda in the exporter's own library path."}
+        labels: {"finding": "cuda_unusable", "action": "drain", "step": "Drain the node and reboot it. If jobs can use CUDA, check whether the exporter's library path contains a different libcuda."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "fatal_error_on_node", "action": "drain", "step": "Drain the node. Then run gpunode-exporter reset --all, or reboot. The GPU whose uncorrectable errors rose is the one to suspect."}
+        labels: {"finding": "fatal_error_on_node", "action": "drain", "step": "Drain the node. Then run gpunode-exporter reset --all, or reboot. Suspect the GPU whose count of uncorrectable errors rose."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "nvswitch_missing", "action": "reboot", "step": "Drain the node and reboot it. If this comes back, have the GPU baseboard checked. If it was removed on purpose: gpunode-exporter ack --removed ADDRESS"}
+        labels: {"finding": "nvswitch_missing", "action": "reboot", "step": "Drain the node and reboot it. If this comes back, have the GPU baseboard checked. If it was removed on purpose, run: gpunode-exporter ack --removed ADDRESS"}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "sxid_serious", "action": "reboot", "step": "Drain the node and reboot it. If this comes back, have the GPU baseboard checked."}
@@ -1116,34 +1116,34 @@ groups:
         labels: {"finding": "sxid_notable", "action": "watch", "step": "Look the code up in NVIDIA's Fabric Manager guide, and see whether it repeats."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "pcie_path_narrow", "action": "drain", "step": "Let the running job finish, and reboot. If it stays so, have that link's card, riser or cable reseated."}
+        labels: {"finding": "pcie_path_narrow", "action": "drain", "step": "Let the running job finish, and reboot. If the link does not recover, have that link's card, riser or cable reseated."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "pcie_path_slow", "action": "watch", "step": "Let the running job finish, and reboot. If it stays so, have that link's card, riser or cable reseated."}
+        labels: {"finding": "pcie_path_slow", "action": "watch", "step": "Let the running job finish, and reboot. If the link does not recover, have that link's card, riser or cable reseated."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "pcie_errors_rising", "action": "watch", "step": "See whether it goes on. PCIe errors often come before a device leaves the bus, and a reseat often cures them."}
+        labels: {"finding": "pcie_errors_rising", "action": "watch", "step": "Watch whether the errors continue. PCIe errors often come before a device falls off the bus, and reseating the device often fixes them."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "rdma_card_missing", "action": "reboot", "step": "Drain the node and reboot it. If the card stays away, reseat or replace it. If it was taken out on purpose: gpunode-exporter ack --removed ADDRESS"}
+        labels: {"finding": "rdma_card_missing", "action": "reboot", "step": "Drain the node and reboot it. If the card is still missing, reseat or replace it. If it was removed on purpose, run: gpunode-exporter ack --removed ADDRESS"}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "rdma_firmware_stopped", "action": "reboot", "step": "Drain the node and reboot it. If this comes back, update the card's firmware or replace it."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "rdma_port_down", "action": "drain", "step": "See whether other nodes have it too, as when a switch or the subnet manager is down. If not, reseat or replace the cable. If it was taken out on purpose: gpunode-exporter ack --removed ADDRESS"}
+        labels: {"finding": "rdma_port_down", "action": "drain", "step": "Check whether other nodes have this too, which suggests that a switch or the subnet manager is down. If not, reseat or replace the cable. If it was removed on purpose, run: gpunode-exporter ack --removed ADDRESS"}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "rdma_port_slow", "action": "drain", "step": "Clean and reseat the cable at both ends, or replace it. If the speed is meant: gpunode-exporter ack --finding rdma_port_slow"}
+        labels: {"finding": "rdma_port_slow", "action": "drain", "step": "Clean and reseat the cable at both ends, or replace it. If the lower speed is intended, run: gpunode-exporter ack --finding rdma_port_slow"}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "rdma_port_flapping", "action": "drain", "step": "Clean and reseat the cable at both ends, or replace it. Then run gpunode-exporter ack --finding rdma_port_flapping"}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "rdma_errors_rising", "action": "watch", "step": "See whether it goes on. Clean and reseat the cable at both ends, or replace it."}
+        labels: {"finding": "rdma_errors_rising", "action": "watch", "step": "Watch whether the errors continue. If they do, clean and reseat the cable at both ends, or replace it."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "rdma_other_port_down", "action": "watch", "step": "Check its cable, its interface and the subnet manager, if it should be up. If it was taken out on purpose: gpunode-exporter ack --removed ADDRESS"}
+        labels: {"finding": "rdma_other_port_down", "action": "watch", "step": "If the port should be up, check its cable, its interface and the subnet manager. If it was removed on purpose, run: gpunode-exporter ack --removed ADDRESS"}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"action": "watch", "step": "Jobs can still run."}

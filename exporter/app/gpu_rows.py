@@ -34,14 +34,16 @@ def _why_unread(gpu: GpuStatus, report: Report) -> str:
         return "paused"
     if _has_left_the_bus(gpu.address, report.snapshot):
         return "no longer on the PCI bus"
+    if gpu.failure and gpu.failure.reason == "lost":
+        return "lost by its driver"
     if gpu.failure:
-        return f"no reading: {gpu.failure.reason.replace('_', ' ')}"
+        return f"cannot be read: {gpu.failure.reason.replace('_', ' ')}"
     if gpu.reading is None:
         return "not read yet"
     if gpu.reading.suspended:
         return "asleep"
     if gpu.reading.is_empty:
-        return "no reading: unsupported"
+        return "cannot be read: unsupported"
     return ""
 
 

@@ -22,7 +22,10 @@ OFF_THE_BUS = Failure("lost", "it is no longer on the PCI bus")
 
 
 class Baseline:
-    """The node's GPUs by address, and their findings. `on_forget` is told of each address whose card is gone."""
+    """Keeps what is known of each GPU, by address, and the findings.
+
+    `on_forget` is called with the address of each card that is replaced, removed or excluded.
+    """
 
     def __init__(self, state: State, on_forget: Callable[[str], None]) -> None:
         self.gpus = dict(state.gpus)
@@ -54,7 +57,10 @@ class Baseline:
         return gpu
 
     def _replace_card(self, new: GpuStatus, now: Moment) -> None:
-        """Forgets the old card. If that was last read before this boot, what was logged since is the new card's."""
+        """Forgets the card that was in this slot, and ends its findings.
+
+        If the old card was last read before this boot, the faults logged in this boot stay open for the new card.
+        """
         was_read_in_this_boot = bool(self.gpus[new.address].read_at_boot_seconds)
         for finding in self.findings.of(new.address):
             was_logged = isinstance(RULES[finding.name], EventRule) and finding.tracking.last_seen_boot_seconds
@@ -85,7 +91,7 @@ class Baseline:
         self.trends.pop(address, None)
         self.findings.drains.record_possible_reset()
         earlier = [own for own in self.findings.of(address) if own.tracking.last_seen_boot_seconds <= began_at]
-        # The driver's start at the boot is no reset to tell of, and neither is a second sign of the same reset.
+        # The history leaves out the driver's load at boot, and a second report of the same reset.
         uses = [gpu.read_at_boot_seconds, *(finding.tracking.last_seen_boot_seconds for finding in earlier)]
         if any(max(gpu.reset_at_boot_seconds, 0) < used_at <= began_at for used_at in uses):
             card = gpu.identity
@@ -101,6 +107,7 @@ class Baseline:
                 self.findings.store(replace(finding, tracking=replace(finding.tracking, was_reset=True)), now)
 
     def record_reading(self, gpu: GpuStatus, config: Config, now: Moment) -> None:
+        """Updates the GPU's remembered values and counter trends from a reading."""
         if gpu.reading is None or gpu.reading.suspended:
             return
         self.gpus[gpu.address] = _after_reading(self.gpus[gpu.address], gpu.reading, now.boot_seconds)
@@ -125,7 +132,7 @@ def _after_bus_scan(known: RememberedGpu, device: BusDevice | None, *, was_read:
 
 
 def _after_reading(known: RememberedGpu, reading: Gpu, now: float) -> RememberedGpu:
-    """Records what a good reading shows. `now` is on the boot clock."""
+    """Returns the remembered GPU, updated from a good reading. `now` is on the boot clock."""
     return replace(
         known,
         identity=reading.identity if "identity" not in reading.gaps or not known.identity.uuid else known.identity,
@@ -140,7 +147,7 @@ def _after_reading(known: RememberedGpu, reading: Gpu, now: float) -> Remembered
 
 
 def after_reboot(known: RememberedGpu) -> RememberedGpu:
-    """Returns the part of what is known that still holds in a new boot."""
+    """Returns the remembered GPU with only the facts that are still true after a reboot."""
     return RememberedGpu(
         known.vendor,
         known.identity,

@@ -1,4 +1,4 @@
-"""What this node cannot detect. Silence about these is not health."""
+"""The check that lists the faults which this node cannot detect, so that nobody takes silence for health."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class BlindSpot(NamedTuple):
 
 
 def _is_denied(gpu: Gpu, part: str) -> bool:
-    """Returns True if the driver has this part of the reading, and gives it only to a caller with more privilege."""
+    """Returns True if the driver supports this part of the reading, but the exporter lacks the privilege to read it."""
     gap = gpu.gaps.get(part)
     return gap is not None and gap.reason == "unsupported" and gap.origin == "exporter"
 
@@ -31,12 +31,13 @@ OF_A_GPU = {
     "ecc": BlindSpot(
         lambda gpu: not gpu.ecc_errors_total,
         "Memory errors",
-        "Turn ECC on if the card has it: nvidia-smi -e 1, or amdgpu's RAS. In a virtual machine, watch the host.",
+        "Turn ECC on if the card supports it, with nvidia-smi -e 1 or amdgpu's RAS setting. In a virtual machine, "
+        "monitor this on the host.",
     ),
     "link_state": BlindSpot(
         lambda gpu: (gpu.links or any(gpu.xgmi_bytes_total.values())) and all(link.up is None for link in gpu.links),
         "A link going down",
-        "On MI300 and later, upgrade amdgpu to ROCm 6.4's or later. In a virtual machine, watch the host.",
+        "On MI300 and later, upgrade amdgpu to ROCm 6.4's or later. In a virtual machine, monitor this on the host.",
     ),
     "link_peers": BlindSpot(
         lambda gpu: any(link.protocol == "xgmi" and not link.peer for link in gpu.links),
@@ -45,8 +46,8 @@ OF_A_GPU = {
     ),
     "sram_threshold": BlindSpot(
         lambda gpu: _is_denied(gpu, "sram_threshold"),
-        "SRAM errors that pass NVIDIA's threshold for a return",
-        "The driver tells only root. After an uncorrected SRAM error, run: sudo nvidia-smi -q -d ECC",
+        "SRAM errors that pass NVIDIA's RMA threshold",
+        "The driver reports this only to root. After an uncorrected SRAM error, run: sudo nvidia-smi -q -d ECC",
     ),
     "mig_memory": BlindSpot(
         lambda gpu: gpu.mig_enabled and _is_denied(gpu, "memory"),
@@ -62,14 +63,17 @@ OF_A_GPU = {
     "row_remaps": BlindSpot(
         lambda gpu: gpu.mig_enabled and not gpu.remapped_rows,
         "Remapped rows",
-        "The driver hides them while MIG instances exist. Look between slicings.",
+        "The driver hides them while MIG instances exist. Check them while the GPU has no instances.",
     ),
 }
 
 
 @check("blind_spot")
 def blind_spot(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """Appears, as unknown, for each thing that this node cannot detect. It leaves the overall status alone."""
+    """Lists each kind of fault that this node cannot detect, with the status unknown.
+
+    It does not change the overall status.
+    """
     awake = {gpu.address: gpu.reading for gpu in snapshot.gpus if gpu.reading and not gpu.reading.suspended}
     for name, spot in OF_A_GPU.items():
         if blind := [address for address, gpu in awake.items() if spot.applies(gpu)]:
@@ -85,7 +89,7 @@ def blind_spot(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
             )
             yield CheckResult.of("unknown", message, fix, "kernel_log", advisory=True)
         if health.keeps_no_state:
-            message = "Findings and the list of GPUs are lost with a restart"
+            message = "Findings and the list of GPUs are lost when this program restarts"
             yield CheckResult.of("unknown", message, "Run the daemon, which saves them.", "state", advisory=True)
     if snapshot.gpus and snapshot.bus is None and not snapshot.simulated:
         message = "The PCI bus cannot be seen, so a GPU that the driver drops goes unnoticed after a restart"
@@ -103,17 +107,21 @@ def blind_spot(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 
 def _of_the_data_path(path: DataPath) -> Iterator[tuple[str, str, str]]:
-    """The name, the message and the fix of each."""
+    """Yields the name, message and suggested fix of each blind spot in PCIe and RDMA."""
     gpus = {address: device for address, device in (path.devices or {}).items() if device.kind == "gpu"}
     if blind := [address for address, gpu in gpus.items() if not gpu.errors_total]:
         where = "any GPU" if len(blind) == len(gpus) else ", ".join(blind)
-        fix = "Let the BIOS hand AER to the kernel. In a virtual machine, watch the host."
+        fix = "Set the BIOS to let the kernel handle PCIe errors (AER). In a virtual machine, monitor this on the host."
         yield "pcie_errors", f"The kernel's count of PCIe errors cannot be seen on {where}", fix
     if path.links_failure:
         message = f"A narrow PCIe link cannot be seen: {explain(path.links_failure)}"
         yield "pcie_links", message, "Look for the cause in the kernel log: journalctl -k -g pcieport"
     elif gpus and path.hides_links:
-        yield "pcie_links", "A narrow PCIe link above a GPU cannot be seen", "In a virtual machine, watch the host."
+        yield (
+            "pcie_links",
+            "A narrow PCIe link above a GPU cannot be seen",
+            "In a virtual machine, monitor this on the host.",
+        )
     if path.peer_settings and (gap := path.peer_settings.gaps.get("acs")):
         message = f"Whether ACS sends peer-to-peer traffic through the CPU cannot be seen: {explain(gap)}"
         yield "acs", message, "Run once as root: sudo gpunode-exporter doctor"

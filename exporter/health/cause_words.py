@@ -1,4 +1,4 @@
-"""Each finding in plain words, which follow the name of a GPU or "The node"."""
+"""Describes each finding in a short phrase that follows the name of a GPU, or "The node"."""
 
 from exporter.health.causes import is_off_the_bus
 from exporter.health.state import Finding
@@ -16,7 +16,7 @@ WORDS = {
     "over_temperature": "passed its critical temperature",
     "bad_page_limit": "has too many bad memory pages",
     "driver_recovered": "hung, and its driver began a recovery",
-    "recovery_action": "needs a recovery that the driver asks for",
+    "recovery_action": "needs a recovery, according to its driver",
     "fabric_unhealthy": "has an unhealthy NVLink fabric",
     "fabric_not_joined": "has not joined the NVLink fabric",
     "ecc_uncorrectable": "has uncorrectable memory errors",
@@ -58,7 +58,7 @@ WORDS = {
     "rdma_errors_rising": "has rising RDMA errors",
     "rdma_other_port_down": "has an RDMA port down that jobs may not need",
 }
-# These follow "The XGMI link between one GPU and another".
+# These phrases follow "The XGMI link between GPU 1 and GPU 2".
 LINK_WORDS = {
     "link_down": "is down",
     "xgmi_uncorrectable": "has uncorrectable errors",

@@ -1,7 +1,8 @@
-"""Decides which of a node's findings are causes and which are effects, and so what is shown together and what pages.
+"""Decides which of a node's findings are causes and which are effects.
 
-`grouped` puts each effect under its cause, for everything that a person reads. `with_first_faults` chooses the pages.
-It is the more sparing of the two, because a page cannot be taken back: unrelated faults that begin together page once.
+`grouped` puts each effect under its cause, for everything that a person reads. `with_first_faults` chooses the fault
+that raises each incident's critical alert. It merges more findings than `grouped` does, because a notification cannot
+be taken back: unrelated faults that begin together raise only one alert.
 """
 
 from collections.abc import Collection, Iterable
@@ -18,25 +19,32 @@ from exporter.health.state import Finding, FirstFault
 AT_ONCE_SECONDS = 300
 # Faults that begin within this time of each other are one incident, whatever they are.
 SAME_MOMENT_SECONDS = 3
-# An effect waits this long before it pages, so that its cause can page in its place.
+# An effect waits this long before it raises an alert, so that its cause can appear and raise the alert instead.
 EFFECT_WAIT_SECONDS = 120
-# One failing GPU can give these to the rest of its hive or board.
+# One failing GPU can cause these on the other GPUs of its XGMI hive or baseboard.
 SPREADING_FINDINGS = ("gpu_unresponsive", "gpu_missing", "fell_off_bus", "reset_failed", "gpu_start_failed")
-# Cooling, power or a switch can give these to many nodes at once, so alerts.yml never pages a node for them.
-UNPAGED_PREFIXES = ("thermal_slowdown", "power_brake", "rdma_port_", "rdma_other_port_down", "rdma_errors_rising")
-# These are of the whole node, and one of its GPUs often turns out to be the cause.
+# Cooling, power or a switch can cause these on many nodes at once, so they raise no critical alert for one node.
+NO_CRITICAL_ALERT_PREFIXES = (
+    "thermal_slowdown",
+    "power_brake",
+    "rdma_port_",
+    "rdma_other_port_down",
+    "rdma_errors_rising",
+)
+# These findings belong to the node, but one of its GPUs often turns out to be the cause.
 NODE_EFFECTS = ("fatal_error_on_node", "cuda_unusable", "gpus_too_few")
-# The next step of a driver mismatch, which is the node's software and no GPU's fault.
+# The next step for a driver version mismatch, which is not the fault of any GPU. Saved findings are recognised by this
+# text, so it must not change.
 RELOAD = "The driver's library and its kernel module differ, as after an upgrade. Drain the node and reboot it."
 # These neither follow from another kind of fault nor lead to one, and each has a repair of its own.
 INDEPENDENT_PREFIXES = (
     "thermal_slowdown", "power_brake", "pcie_narrow", "pcie_path_", "ecc_disabled", "inforom_corrupt"
 )  # fmt: skip
 LINK_FINDINGS = ("link_down", "xgmi_uncorrectable", "xgmi_corrected_rising", "link_errors_rising", "link_recovering")
-# One failing GPU can hold up the driver for the others, which then have these.
+# One failing GPU can block the driver for the other GPUs, which then get these findings.
 STALLED_FINDINGS = ("gpu_unresponsive", "reset_failed", "gpu_start_failed")
 NVSWITCH_FINDINGS = ("sxid_serious", "nvswitch_missing")
-# A failed PCIe switch or baseboard gives several of these at once, and can take GPUs with it.
+# A failed PCIe switch or baseboard causes several of these at once, and can make GPUs disappear too.
 BUS_FINDINGS = ("pcie_fatal_error", "rdma_card_missing", *NVSWITCH_FINDINGS)
 NVLINK_EVENTS = ("74", "nvlink_fatal")
 OFF_THE_BUS_XID = "79"
@@ -69,8 +77,9 @@ def causes_first(findings: Collection[Finding]) -> list[Finding]:
             worst_cause[finding.gpu] = worst(finding.action, worst_cause.get(finding.gpu, "none"))
 
     def place(finding: Finding) -> tuple[object, ...]:
-        # The GPU with the worst cause leads, with the first thing that it showed. A GPU that stops answering has often
-        # logged why. Among effects, the GPU that has lost the most links is the likeliest cause of its peers' losses.
+        # The GPU with the most severe cause comes first, starting with its earliest finding. `gpu_unresponsive` comes
+        # later, because a GPU that stops responding has often logged why. Among effects, the GPU that has lost the most
+        # links is the likeliest cause of its peers' losses.
         return (
             not takes_out_of_service(finding.action),
             finding.tracking.is_effect,
@@ -99,7 +108,7 @@ def began_within(seconds: float, first: Finding, second: Finding) -> bool:
 
 
 def grouped(findings: Collection[Finding]) -> list[Group]:
-    """Returns the findings as incidents, with the gravest first. Each finding is in exactly one."""
+    """Groups the findings into incidents, most severe first. Each finding is in exactly one group."""
     ordered = causes_first(findings)
     of_links = [finding for finding in ordered if finding.name in LINK_FINDINGS]
     others = [finding for finding in ordered if finding.name not in LINK_FINDINGS]
@@ -129,13 +138,15 @@ class _Grouping:
     def __init__(self) -> None:
         self.groups: list[Group] = []
         self._serious: list[Group] = []  # those that can explain another finding
-        self._by_place: dict[str, Group] = {}  # the same, by the address of each GPU or device that they are about
+        self._by_place: dict[str, Group] = {}  # those groups, by the address of each GPU or device that they are about
         self._by_kind: dict[tuple[str, ...], Group] = {}  # the latest with each kind of cause
-        # By the id of a group: its findings of each GPU, and whether it has lost one. A group can be very large.
+        # These two are keyed by `id(group)`, to avoid searching a large group: its findings for each GPU, and whether
+        # it has lost a GPU.
         self._findings_of: dict[tuple[int, str], list[Finding]] = {}
         self._with_lost_gpu: set[int] = set()
 
     def add_cause(self, cause: Finding) -> None:
+        """Adds a finding that can explain others to a related group, or starts a new group with it."""
         group = self._at_its_place(cause) or self._alike(cause) or self._explaining(cause)
         self._add([cause], group)
 
@@ -167,6 +178,7 @@ class _Grouping:
         return self._findings_of.get((id(group), gpu), [])
 
     def _at_its_place(self, finding: Finding) -> Group | None:
+        """Returns the group that already has a serious finding on the same GPU or device, if there is one."""
         return next((self._by_place[place] for place in _places(finding) if place in self._by_place), None)
 
     def _alike(self, finding: Finding) -> Group | None:
@@ -209,7 +221,7 @@ class _Grouping:
 
 
 def _joined_by_links(findings: list[Finding]) -> list[list[Finding]]:
-    """Returns the findings of links in sets, so that those of one link, or of links to one GPU, are together."""
+    """Splits link findings into sets, so that findings about one link, or about links to one GPU, are together."""
     sets: dict[int, tuple[set[str], list[Finding]]] = {}  # by the place of the set's last finding
     set_of_gpu: dict[str, int] = {}
     by_gpu: dict[str, list[Finding]] = {}
@@ -253,10 +265,10 @@ def _logged_by_both_ends(link_sets: list[list[Finding]], findings: list[Finding]
 
 
 def _may_join_at_its_place(finding: Finding, group: Group, own: list[Finding]) -> bool:
-    """Returns True if a finding belongs to an incident that its GPU or device is already part of.
+    """Returns True if a finding belongs to the incident that its GPU or device is already part of.
 
-    `own` are that GPU's findings in the incident. If they are only the effects of another's fault, or a faulty link,
-    the GPU keeps its warnings apart.
+    `own` are that GPU's findings in the incident. If they are only effects of a fault elsewhere, or of a faulty link,
+    the GPU's unrelated warnings stay separate.
     """
     if finding.name.startswith(INDEPENDENT_PREFIXES):
         return False
@@ -296,11 +308,12 @@ def _is_of_a_lost_gpu(finding: Finding) -> bool:
 
 
 def _can_take_links_down(own: list[Finding]) -> bool:
-    """Returns True if a GPU with these findings has stopped or logged a fatal error. A worn memory leaves links up."""
+    """Returns True if a GPU with these findings has stopped or logged a fatal error. Bad memory leaves links up."""
     return any(finding.tracking.events or finding.name in (*SPREADING_FINDINGS, *BUS_FINDINGS) for finding in own)
 
 
 def _can_lead(finding: Finding) -> bool:
+    """Returns True if the finding can be the cause of an incident with other findings in it."""
     return _can_explain_others(finding) and not is_effect(finding)
 
 
@@ -321,19 +334,20 @@ def _places(finding: Finding) -> list[str]:
 
 
 def _kind(finding: Finding) -> tuple[str, ...]:
+    """Returns the finding's name and first event, which are equal for the same fault on different GPUs."""
     return finding.name, *finding.tracking.events[:1]
 
 
 def with_first_faults(findings: Collection[Finding], before: Iterable[Finding], now: Moment) -> list[Finding]:
-    """Returns the findings, each with the first fault of its incident if it is worth a page.
+    """Returns the findings, with `first_fault` set on each one that needs a critical alert.
 
-    `before` are the findings from before this step, so that an incident goes on when one fault gives way to another.
+    `before` are the findings from before this update, so that an incident continues when one fault replaces another.
     """
     members = {}
     for fault in before:
         if fault.tracking.first_fault:
             members[fault.gpu, fault.name] = Member(fault, fault.tracking.first_fault)
-    faults = causes_first([finding for finding in findings if _is_worth_a_page(finding)])
+    faults = causes_first([finding for finding in findings if _needs_a_critical_alert(finding)])
     if members or not all(_waits_for_its_cause(fault, now) for fault in faults):
         for fault in sorted(faults, key=is_effect):
             if (fault.gpu, fault.name) not in members:
@@ -342,7 +356,7 @@ def with_first_faults(findings: Collection[Finding], before: Iterable[Finding], 
     result = []
     for finding in findings:
         member = members.get((finding.gpu, finding.name))
-        first_fault = member.first_fault if member and _is_worth_a_page(finding) else None
+        first_fault = member.first_fault if member and _needs_a_critical_alert(finding) else None
         result.append(replace(finding, tracking=replace(finding.tracking, first_fault=first_fault)))
     return result
 
@@ -353,7 +367,7 @@ def _first_fault_for(fault: Finding, members: Collection[Member], now: Moment) -
         if first_fault.gpu == fault.gpu:
             return first_fault
     for other, first_fault in members:
-        # An effect that has only just begun does not keep a cause on its GPU from paging.
+        # An effect that has only just begun does not stop a cause on the same GPU from raising its own alert.
         if other.gpu == fault.gpu and not _waits_for_its_cause(other, now):
             return first_fault
     if members and is_effect(fault):
@@ -372,8 +386,8 @@ def _share_a_cause(fault: Finding, other: Finding) -> bool:
     return began_within(SAME_MOMENT_SECONDS, fault, other)
 
 
-def _is_worth_a_page(finding: Finding) -> bool:
-    return finding.drains and not finding.name.startswith(UNPAGED_PREFIXES)
+def _needs_a_critical_alert(finding: Finding) -> bool:
+    return finding.drains and not finding.name.startswith(NO_CRITICAL_ALERT_PREFIXES)
 
 
 def _waits_for_its_cause(fault: Finding, now: Moment) -> bool:

@@ -1,4 +1,4 @@
-"""The findings as checks, and the checks of the health monitor itself."""
+"""Reports each finding as a check, and checks the health monitoring itself."""
 
 from collections.abc import Iterator
 
@@ -21,6 +21,8 @@ from exporter.owners.ownership import owners_of_each_gpu, ownership
 
 
 def finding_check(rule: Rule) -> Check:
+    """Returns a check that has one result for each of the rule's open findings."""
+
     def judge(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
         findings = unordered_findings(snapshot)
         if rule.name not in [finding.name for finding in findings]:
@@ -42,7 +44,10 @@ def finding_check(rule: Rule) -> Check:
 
 @check("gpu_health")
 def gpu_health(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """The GPU has no [finding](findings.md). Each one that it has appears in its place, as a check of that name."""
+    """The GPU has no [finding](findings.md).
+
+    If it has any, each is listed instead, as a check with the finding's name.
+    """
     for gpu in snapshot.gpus:
         if snapshot.find(Health) and action_for(gpu, snapshot) == "none":
             yield CheckResult.of("ok", "No finding", target=gpu.address)
@@ -50,7 +55,10 @@ def gpu_health(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 @check("rdma_up")
 def rdma_up(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """Appears, as a warning, only in `doctor`, whose one reading cannot tell for how long a port has been down."""
+    """Warns that an RDMA port is down or has no subnet manager.
+
+    It appears only in `doctor`, which takes one reading and so cannot tell how long the port has been down.
+    """
     health, path = snapshot.find(Health), snapshot.find(DataPath)
     if not (snapshot.for_a_person and health and path):
         return
@@ -63,7 +71,7 @@ def rdma_up(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 @check("paused")
 def paused(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """Appears, as unknown, only while the GPUs are released for maintenance."""
+    """Appears, with the status unknown, only while the exporter is paused for maintenance."""
     if until := snapshot.paused_until_seconds:
         yield CheckResult.of(
             "unknown", f"Paused until {time_in_words(until)}: no GPU is being read", "gpunode-exporter resume"
@@ -72,15 +80,17 @@ def paused(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 @check("state_file")
 def state_file(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """The daemon's state file was read whole and can be written."""
+    """The daemon's state file was loaded completely and can be written."""
     if (health := snapshot.find(Health)) and health.state_problem:
-        suggestion = "Fix the file or its disk. Unless it is a failed write, restart the daemon to clear this."
-        yield CheckResult.of("warn", f"Findings may not outlast a restart: {health.state_problem}", suggestion)
+        suggestion = (
+            "Fix the file or its disk. A failed write is retried. For any other problem, restart the daemon afterwards."
+        )
+        yield CheckResult.of("warn", f"Findings may not survive a restart: {health.state_problem}", suggestion)
 
 
 @check("health_rule")
 def health_rule(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """Appears, as a warning, only for a rule that has raised an error. Its findings then neither begin nor end."""
+    """Warns that a rule has failed with an internal error. That rule's findings can then neither open nor end."""
     health = snapshot.find(Health)
     errors = {unread.broken_rule: unread.why for unread in health.unread if unread.broken_rule} if health else {}
     for name, why in errors.items():

@@ -170,7 +170,7 @@ def _drains_ended(state: State) -> dict[tuple[str, str], int]:
 
 
 def _from_state(name: str, help: str, read: Callable[[State], Values], by: Labels = ()) -> Family:
-    """Declares a family that is read from the saved state, and so keeps its series during a pause."""
+    """Declares a metric family that is read from the saved state, so that it keeps its series during a pause."""
 
     def values(report: Report) -> Values:
         health = report.snapshot.find(Health)
@@ -180,7 +180,10 @@ def _from_state(name: str, help: str, read: Callable[[State], Values], by: Label
 
 
 class HealthCollector(FamilyCollector):
-    """The [checks](checks.md) and the [findings](findings.md). Their messages are at `/health` and `/`."""
+    """The [checks](checks.md) and the [findings](findings.md).
+
+    Their messages are in `/health` and on the status page.
+    """
 
     title = "Health"
     families = (
@@ -192,98 +195,108 @@ class HealthCollector(FamilyCollector):
         ),
         per_node(
             "gpu_action",
-            "1 for what the GPU's worst finding calls for. There are no series while that is not known.",
+            "1 for the action that the GPU's most severe finding needs. Absent while the GPU's health is unknown.",
             _gpu_actions,
             by=("gpu", "action"),
         ),
-        per_node("node_action", "1 for what the node's worst finding calls for.", _node_action, by=("action",)),
+        per_node(
+            "node_action", "1 for the action that the node's most severe finding needs.", _node_action, by=("action",)
+        ),
         per_node(
             "finding_start_timestamp_seconds",
-            "When an open finding began. gpu is empty for one of the whole node.",
+            "When an open finding began. The gpu label is empty for a finding of the node.",
             _finding_starts,
             by=("gpu", "finding", "action"),
         ),
         per_node(
             "finding_rank",
-            "An open finding's place among the node's, from 1. The likeliest cause comes first.",
+            "The rank of an open finding among the node's findings. The likeliest cause has rank 1.",
             lambda report: {labels: rank for rank, labels in enumerate(report.derive(_findings), 1)},
             by=("gpu", "finding"),
         ),
         per_node(
             "finding_is_effect",
-            "1 if an open finding often follows from another fault, or is of all the node's GPUs.",
+            "1 if an open finding is often caused by another fault, or concerns all the node's GPUs.",
             lambda report: {labels: is_effect(finding) for labels, finding in report.derive(_findings).items()},
             by=("gpu", "finding"),
         ),
         per_node(
             "finding_may_be_of_nvlink_domain",
-            "1 if a switch of the node's NVLink domain can explain an open finding, so that other nodes may share it.",
+            "1 if a switch of the node's NVLink domain could have caused an open finding, so other nodes may have it "
+            "too.",
             _of_nvlink_domain,
             by=("gpu", "finding"),
         ),
         per_node(
             "first_fault_start_timestamp_seconds",
-            "When the fault that began an open incident began. The labels are as they were then, and are the page's.",
+            "When the first fault of an open incident began. The labels keep their first values, so that the "
+            "incident raises only one alert.",
             _first_fault_starts,
             by=("gpu", "finding", "action"),
         ),
         per_node(
             "finding_incident_info",
-            "The incident that an open finding is part of, in the words that the alerts give. role is cause or effect, "
-            "or else link or link_far_end for the two ends of a link that is the suspect.",
+            "The incident that an open finding belongs to, with the text that alerts show. The role label is cause "
+            "or effect, or link and link_far_end for the two ends of a suspect link.",
             _incident_of_each_finding,
             by=("gpu", "finding", "role", "cause", "affects", "next_step"),
         ),
         per_node(
             "finding_device_info",
-            "The PCI address of a device that an open finding of the data path is about. For a link, its lower end.",
+            "The PCI address of the network card, NVSwitch or bridge that an open finding is about. For a PCIe link, "
+            "it is the end further from the CPU.",
             _devices,
             by=("finding", "device"),
         ),
         _from_state(
             "findings_ended_total",
-            "Findings that have ended, by how. It survives a reboot. An open finding has a 0 for each ending.",
+            "Findings that have ended, by how they ended. The count survives a reboot, and starts at 0 when a "
+            "finding opens.",
             _findings_ended,
             by=("finding", "ended_by"),
         ),
         _from_state(
             "drain_open",
-            "1 from a finding that drains until the verdict is good again, also in a pause and in a dry run.",
+            "1 from when a finding needs the node drained until the verdict is healthy again. It stays 1 during a "
+            "pause, and does not show whether a scheduler drained the node.",
             lambda state: state.totals.open_drain is not None,
         ),
         _from_state(
             "drains_total",
-            "Drains of the node, by the finding that began each. It survives a reboot. A series appears at 1.",
+            "Drains of the node, by the finding that began each one. The count survives a reboot. A series first "
+            "appears with the value 1.",
             lambda state: state.totals.drains,
             by=("finding",),
         ),
         _from_state(
             "drain_seconds_total",
-            "The time that those drains have lasted, including any pause, restart or reboot.",
+            "How long the node's drains have lasted, by the finding that began each one. It includes any pause, "
+            "restart or reboot.",
             lambda state: state.totals.drain_seconds,
             by=("finding",),
         ),
         _from_state(
             "drains_ended_total",
-            "Those drains that have ended, by the most that any of their findings needed.",
+            "Drains that have ended. The ended_by label is the biggest intervention that any of a drain's findings "
+            "needed, such as a reboot.",
             _drains_ended,
             by=("finding", "ended_by"),
         ),
         per_node(
             "gpu_incidents",
-            "The card's incidents within health.repeat_window, since any ack of repeat_offender.",
+            "The card's incidents within health.repeat_window. An ack of repeat_offender restarts the count.",
             lambda report: {gpu: len(starts) for gpu, starts in report.derive(_incidents).items()},
             by=("gpu",),
         ),
         per_node(
             "gpu_last_incident_timestamp_seconds",
-            "When the last of those began.",
+            "When the card's latest incident within health.repeat_window began.",
             lambda report: {gpu: starts[-1] for gpu, starts in report.derive(_incidents).items() if starts},
             by=("gpu",),
         ),
         per_node(
             "xid_errors_total",
-            "Xids since the boot, from NVML's events and the kernel log. The commonest serious codes start at 0.",
+            "Xids since the boot, from NVML's events and the kernel log. The most common serious codes start at 0.",
             _xid_totals,
             by=("gpu", "xid"),
         ),
@@ -295,30 +308,30 @@ class HealthCollector(FamilyCollector):
         ),
         per_node(
             "sxid_errors_total",
-            "SXids of an NVSwitch since the boot, from the kernel log. device is its PCI address.",
+            "SXids of an NVSwitch since the boot, from the kernel log. The device label is its PCI address.",
             _sxid_totals,
             by=("device", "sxid"),
         ),
         per_node(
             "gpu_events_total",
-            "Lines of the kernel log since the boot, such as fell_off_bus, nvlink_fatal, reset or ras_uncorrectable.",
+            "Events in the kernel log since the boot, such as fell_off_bus, nvlink_fatal, reset or ras_uncorrectable.",
             _event_totals,
             by=("gpu", "event"),
         ),
         per_node(
             "gpu_event_last_timestamp_seconds",
-            "When the event was last seen.",
+            "When the kernel log event was last seen.",
             lambda report: {labels: event.last_at_seconds for labels, event in _logged_events(report).items()},
             by=("gpu", "event"),
         ),
         per_node(
             "kernel_log_overruns_total",
-            "Times that the kernel overwrote records before they were read.",
+            "Times that the kernel overwrote log records before the exporter read them.",
             _kernel_log_overruns,
         ),
         per_node(
             "exporter_paused",
-            "1 while the GPUs are released for maintenance. They then have no readings, gpu_up or findings.",
+            "1 while the exporter is paused for maintenance. The GPUs then have no readings, gpu_up or findings.",
             lambda report: bool(report.snapshot.paused_until_seconds),
         ),
     )

@@ -13,14 +13,17 @@ from exporter.health.rule import UNKNOWN, Answer, ConditionRule, GpuInput, NodeI
 from exporter.health.rules import RULES
 from exporter.health.state import Unread
 
-# With these, the driver has no such value to give. They are no failure of a reading.
+# These reasons mean that the driver has no such value. They do not mean that a reading failed.
 NOT_OFFERED = ("unsupported", "unknown_table", "asleep")
 
 
 def judge_conditions(
     rules: Iterable[ConditionRule], shared: NodeInput, findings: Findings, debouncer: Debouncer, now: Moment
 ) -> list[Unread]:
-    """Judges one GPU, or the node. Returns the failed readings that a rule which drains was in need of."""
+    """Runs the rules for one GPU, or for the node, and returns the failures that make the verdict unknown.
+
+    These are the failed readings that a rule which can drain the node needs, and the rules that raised an error.
+    """
     config, address, unread = shared.config, shared.address, []
     for rule in rules:
         if not rule.is_enabled(config):

@@ -1,7 +1,8 @@
-"""Decides when a condition has lasted long enough to open a finding, and has been absent long enough to end it.
+"""Decides when a condition has lasted long enough to open a finding, or been absent long enough to end it.
 
-Time decides, and not the number of requests: a reading that closely follows another counts as a fraction of one. Only
-a healthy answer brings a finding closer to its end, so silence, a restart and an unreadable GPU clear nothing.
+The result depends on time rather than on the number of scrapes: a reading that closely follows another counts as a
+fraction of one. Only a healthy answer brings a finding closer to its end, so a restart or an unreadable GPU clears
+nothing.
 """
 
 from typing import NamedTuple
@@ -59,13 +60,14 @@ class Debouncer:
         self._findings = findings
         self._readings_to_confirm = 1 if has_one_reading else READINGS_IN_A_ROW
         self._pending: dict[Key, PendingCondition] = {}
-        self._answers: dict[Key, Answer] = {}  # the last of each rule
+        self._answers: dict[Key, Answer] = {}  # each rule's latest answer
         self._now: Moment | None = None
         self._weight = 1.0  # how much of a reading the latest one counts as
         self._may_be_drained = False
 
     @property
     def pending(self) -> tuple[Pending, ...]:
+        """Returns the conditions that are present now and would drain the node, but have not yet opened a finding."""
         return tuple(
             Pending(name, gpu, pending.fault.evidence, pending.may_be_a_glitch)
             for (name, gpu), pending in self._pending.items()
@@ -73,7 +75,7 @@ class Debouncer:
         )
 
     def next_reading_at(self, config: Config) -> float | None:
-        """Returns the boot time at which a reading would confirm a fault that is in view, if there is one."""
+        """Returns the boot time at which another reading would confirm a pending fault, or None if there is none."""
         waits = []
         for key, pending in self._pending.items():
             if pending.readings_in_a_row < READINGS_IN_A_ROW and isinstance(self._answers.get(key), Fault):
@@ -102,12 +104,14 @@ class Debouncer:
         self._pending, self._answers, self._now = {}, {}, None
 
     def begin_reading(self, now: Moment, config: Config, *, may_be_drained: bool) -> None:
+        """Records the time of a new reading, and works out what fraction of a full reading it counts as."""
         spacing, longest = spacing_seconds(config), max(config.health.window, 2 * config.sampling.idle_interval)
         self.elapsed_seconds = min(now.boot_seconds - self._now.boot_seconds, longest) if self._now else 0
         self._weight = min(self.elapsed_seconds / spacing, 1) if self._now and spacing else 1
         self._now, self._may_be_drained = now, may_be_drained
 
     def switch_off(self, rule: ConditionRule, gpu: str, now: Moment) -> None:
+        """Drops the pending condition and suspends the finding of a rule that the config has disabled."""
         self._pending.pop((rule.name, gpu), None)
         if finding := self._findings.get(rule.name, gpu):
             self._findings.suspend(finding, "config", now)
@@ -132,7 +136,7 @@ class Debouncer:
         if finding is None:
             is_new = True
         elif finding.acknowledged:
-            # A count of errors that has fallen has begun again, so its errors are new too.
+            # An error count that has fallen was restarted from zero, so the errors that it now shows are new.
             has_fallen = rule.ending == "clears after reset" and fault.level < finding.level
             is_new = fault.level > finding.level or has_fallen
         else:
@@ -142,7 +146,7 @@ class Debouncer:
             return
         self._pending.pop((rule.name, finding.gpu), None)
         if finding.is_open and inputs.is_draining and not drains:
-            # A milder action returns the node to service, so it has to last as long as a healthy answer would.
+            # A milder action lets the node resume, so it must last as long as a healthy answer would have to.
             finding = self._with_clean_reading(inputs, finding, previous)
             if not self._ending(rule, inputs, finding):
                 self._findings.store(finding, now)
@@ -188,7 +192,7 @@ class Debouncer:
         else:
             earlier, run = list(before.runs if before else ()), Run(now.boot_seconds, now.boot_seconds)
             in_a_row, may_be_a_glitch = 1, False
-        # One odd reading after a good one proves nothing, but it must not resume a node that may be drained.
+        # One bad reading after a good one may be a glitch, but it must not let a drained node resume.
         may_be_a_glitch = (may_be_a_glitch or previous is HEALTHY) and not self._may_be_drained
         run = run._replace(last_seen_at=now.boot_seconds, readings=run.readings + self._weight)
         drains = takes_out_of_service(rule.action_for(fault.action, inputs.config))
@@ -237,7 +241,7 @@ class Debouncer:
         return replace(finding, tracking=tracking)
 
     def _ending(self, rule: ConditionRule, inputs: NodeInput, finding: Finding) -> EndedBy | None:
-        """Returns what has ended the finding, given its clean readings, or None if it stands."""
+        """Returns how the finding has ended, given its healthy readings so far, or None if it stays open."""
         settings, tracking = inputs.config.health, finding.tracking
         has_worked = tracking.loaded_seconds >= settings.window
         is_quiet = tracking.clean_seconds >= settings.quiet_time
@@ -255,7 +259,7 @@ class Debouncer:
             case "load":
                 has_cleared = has_worked
             case _:
-                has_cleared = rule.ending == "hold"
+                has_cleared = rule.ending == "ack, follows card"
         return "cleared" if has_cleared else None
 
 

@@ -1,7 +1,7 @@
-"""Numbers the node's drains, and records how the faults of each ended.
+"""Gives each of the node's drains an id, and records how its faults ended.
 
-A drain is one stretch in which the node has findings that take it out of service. A scheduler keeps the id of the
-drain that it acted on. It can then tell a fault that ended from one that was lost with the state file.
+A drain is a period in which the node has findings that take it out of service. A scheduler keeps the id of the drain
+that it acted on, so that it can tell a fault that ended from one that was lost with the state file.
 """
 
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ NEEDS_STATE = ("rdma_port_down", "rdma_card_missing", "nvswitch_missing")
 
 def is_settled_by_reboot(name: str) -> bool:
     """Returns True if, after a reboot, this finding has either ended or shows again on an idle node."""
-    return RULES[name].ending not in ("load", "ack", "hold") and name not in NEEDS_STATE
+    return RULES[name].ending not in ("load", "ack", "ack, follows card") and name not in NEEDS_STATE
 
 
 class Drains:
@@ -30,17 +30,20 @@ class Drains:
         self.all = state.drains
 
     def record_possible_reset(self) -> None:
-        """Records that, from now on, a fault of the open drain that goes away may only have been silenced."""
+        """Records that a GPU may have been reset during the open drain.
+
+        A reset can hide a fault without fixing it, so a fault that ends after this is marked as untested.
+        """
         if self.all and self.all[-1].is_open:
             self.all = (*self.all[:-1], replace(self.all[-1], may_have_been_reset=True))
 
     def record_ending(self, finding: Finding, ended_by: EndedBy, *, by_a_person: bool) -> None:
-        """Records whether a finding that drained was seen to clear, or was only silenced or acknowledged."""
+        """Marks the finding's GPU as untested in the open drain, unless its fault was seen to clear by itself."""
         if not (finding.drains and self.all and self.all[-1].is_open):
             return
         rule, drain = RULES[finding.name], self.all[-1]
         has_cleared = ended_by in ENDED_BY_ITSELF and not drain.may_have_been_reset
-        # A port that is up again has shown its repair, whatever came before.
+        # An RDMA port that is up again is known to work, even after a reset or a reboot.
         if has_cleared or (rule.path_part == "rdma" and rule.is_always_visible):
             return
         untested = drain.untested | {finding.gpu: "acknowledged" if by_a_person else "silenced"}

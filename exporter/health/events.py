@@ -22,10 +22,10 @@ LARGEST_XID = 999
 MAX_KINDS = 2048
 MAX_LISTENERS = 1024
 MAX_JOINED_CHARACTERS = 200
-# Enough to keep the order of lines that are read at one moment.
+# Lines that are read at the same moment are dated this far apart, to keep their order.
 TICK_SECONDS = 1e-7
-# The success of a reset that a person asked for. It has the time of the reset's start, since the reset clears only
-# what was logged before that.
+# The event for a successful reset that a person requested. It is dated at the start of the reset, because a reset
+# clears only what was logged before it began.
 USER_RESET_DONE = "user_reset_done"
 
 
@@ -118,7 +118,7 @@ class MessageJoiner:
 
 
 class EventInterpreter:
-    """Remembers what one boot's earlier messages said of running totals and resets, to give a later one its meaning."""
+    """Interprets messages that depend on earlier ones in the same boot: running error totals, and resets."""
 
     def __init__(self) -> None:
         self._totals: dict[tuple[str, str], str] = {}
@@ -130,7 +130,10 @@ class EventInterpreter:
         self._totals.clear()
 
     def interpret(self, reported: list[MessageEvent], boot_seconds: float) -> list[LoggedEvent]:
-        """Returns a message's events without totals that are unchanged, and with the end of a user's reset."""
+        """Returns a message's events, leaving out any that repeats an unchanged total.
+
+        If the message completes a reset that a person requested, USER_RESET_DONE is added.
+        """
         events = []
         for gpu, name, subject, total in reported:
             if total:
@@ -165,7 +168,7 @@ class KernelLineParser:
     """Turns batches of lines into the events of this boot that have not been counted yet.
 
     While a log is read from its start, a later line can show that the earlier ones were counted before, or belong to
-    an earlier boot. So their events are held, as one count for each kind, until the reader has caught up.
+    an earlier boot. So their events are buffered, as one count for each kind, until the reader has caught up.
     """
 
     def __init__(self, saved: State) -> None:
@@ -173,34 +176,34 @@ class KernelLineParser:
         self._position = LogPosition(saved)
         self._last_run_read_at = saved.log_read_at_boot_seconds
         self._boots = BootFinder(self._last_run_read_at)
-        self._held: dict[tuple[str, str], LoggedEvent] = {}
+        self._buffered: dict[tuple[str, str], LoggedEvent] = {}
         self._has_read_backlog = False
-        # What the last run did not count was logged after it last read the log, whatever the uptimes say: they drift.
+        # Events that the last run did not count are dated after its last read of the log, because logged uptimes drift.
         self._last_event_at = self._committed_event_at = saved.log_read_at_boot_seconds
         self._joiner = MessageJoiner()
         self._interpreter = EventInterpreter()
 
     def events_in(self, batch: LogBatch, now: Moment) -> list[LoggedEvent]:
-        """Returns the new events of this batch and of any earlier batches whose events were held."""
+        """Returns the new events of this batch and of any earlier batches whose events were buffered."""
         if batch.is_from_start:
             self._position.rewind()
             self._boots = BootFinder(self._last_run_read_at)
-            if self._held:
+            if self._buffered:
                 self._interpreter.forget_totals()
-            self._drop_held()
+            self._drop_buffered()
         for line, number in zip(batch.lines, batch.line_numbers or count(1), strict=False):
             if record := parse_record(line, batch, now):
                 self._add_line(line, number, record, batch, now)
         self.is_behind = batch.is_incomplete
-        must_hold = batch.is_incomplete and (batch.is_catching_up or self._position.is_searching)
-        if must_hold and len(self._held) <= MAX_KINDS:
+        must_buffer = batch.is_incomplete and (batch.is_catching_up or self._position.is_searching)
+        if must_buffer and len(self._buffered) <= MAX_KINDS:
             return []
-        if not must_hold:
+        if not must_buffer:
             self._position.commit()
             self._has_read_backlog = True
         self._committed_event_at = self._last_event_at
-        events = list(self._held.values())
-        self._held.clear()
+        events = list(self._buffered.values())
+        self._buffered.clear()
         return events
 
     def with_position(self, state: State) -> State:
@@ -208,14 +211,14 @@ class KernelLineParser:
         if not self._has_read_backlog:
             return state
         mark = self._position.mark
-        # With no table at all, the next run would take the cursor for the first release's line number.
+        # If `counted_lines` were None, the next run would mistake the cursor for the first release's line number.
         return replace(state, kernel_log_cursor=self._position.cursor, last_counted_line=mark, counted_lines={})
 
     def _add_line(self, line: bytes, number: int, record: KernelRecord, batch: LogBatch, now: Moment) -> None:
         # Only a file's backlog can be from an earlier boot.
         modified_at = batch.file_modified_seconds if batch.is_backlog and not self._position.is_past_mark else None
         if modified_at is not None and self._boots.ends_earlier_boot(record.line, now):
-            self._drop_held()
+            self._drop_buffered()
             self._interpreter = EventInterpreter()
             self._position.forget_earlier_boot()
         reported = self._joiner.events_in(record.line.message)
@@ -229,26 +232,26 @@ class KernelLineParser:
         logged_at = max(record.boot_seconds, self._last_event_at + TICK_SECONDS)
         events = self._interpreter.interpret(reported, record.boot_seconds if was_counted else logged_at)
         if was_counted:
-            self._drop_held()
+            self._drop_buffered()
         else:
             self._position.advance(record)
             self._last_event_at = logged_at
             for event in events:
-                self._hold(event)
+                self._buffer(event)
 
-    def _hold(self, event: LoggedEvent) -> None:
+    def _buffer(self, event: LoggedEvent) -> None:
         key = event.gpu, event.event
-        if before := self._held.get(key):
+        if before := self._buffered.get(key):
             event = LoggedEvent(*key, event.boot_seconds, before.times + 1)
-        self._held[key] = event
+        self._buffered[key] = event
 
-    def _drop_held(self) -> None:
-        self._held.clear()
+    def _drop_buffered(self) -> None:
+        self._buffered.clear()
         self._last_event_at = self._committed_event_at
 
 
 class Unmatched(NamedTuple):
-    """Events that one source has given, and the other has yet to."""
+    """Events that the kernel log or NVML has reported, and that the other has not reported yet."""
 
     source: str
     number: int
@@ -256,7 +259,7 @@ class Unmatched(NamedTuple):
 
 
 class EventCounter:
-    """Counts events between readings. Those that both sources give within `match_seconds` are the same ones."""
+    """Counts new events. An Xid that both the kernel log and NVML report within `match_seconds` counts once."""
 
     def __init__(self) -> None:
         self.match_seconds = 0.0

@@ -24,11 +24,11 @@ SECOND_CAPTURE_SECONDS = 60
 OLDEST_LINE_SECONDS = 3600
 MAX_LINES = 200
 MAX_LINE_CHARACTERS = 1024
-# Of lines that differ only in their numbers, the first and the last few are kept.
+# Among lines that differ only in their numbers, this many of the first and of the last are kept.
 FIRST_OF_A_KIND = 15
 LAST_OF_A_KIND = 5
 MAX_ADDRESSES = 128
-# Five captures and a history then stay under 1 MiB.
+# With these limits, five captures and the history stay under 1 MiB.
 KERNEL_LINE_BYTES = 32 << 10
 METRIC_BYTES = 48 << 10
 
@@ -51,7 +51,10 @@ class Line(NamedTuple):
 
 
 class RecentLines:
-    """One GPU's latest kernel lines. A storm of one kind pushes out neither its own first lines nor any other's."""
+    """Keeps one GPU's latest kernel lines.
+
+    A flood of one kind of line pushes out neither the first lines of that kind nor lines of other kinds.
+    """
 
     def __init__(self) -> None:
         self._lines_by_kind: dict[str, deque[Line]] = {}  # the kind that was logged last comes last
@@ -81,8 +84,8 @@ class RecentLines:
 
 
 @dataclass
-class YoungIncident:
-    """An incident of one GPU that waits for its second capture."""
+class NewIncident:
+    """An incident of one GPU that is still waiting for its second capture."""
 
     first_finding: Finding
     opened_at: Moment
@@ -105,7 +108,7 @@ class EvidenceRecorder:
         self._last_good_readings: dict[str, Snapshot] = {}
         # An incident is known by its GPU's address and its number.
         self._open_incidents: set[tuple[str, int]] = set()
-        self._young_incidents: dict[tuple[str, int], YoungIncident] = {}
+        self._new_incidents: dict[tuple[str, int], NewIncident] = {}
 
     def record_log(self, batch: LogBatch, now: Moment) -> None:
         for line in filter(DRIVERS.search, batch.lines):
@@ -128,26 +131,26 @@ class EvidenceRecorder:
         for key, findings in incidents.items():
             if key not in self._open_incidents:
                 reading = self._last_good_readings.get(findings[0].gpu)
-                self._young_incidents[key] = YoungIncident(findings[0], now, health, reading)
+                self._new_incidents[key] = NewIncident(findings[0], now, health, reading)
                 self._capture(key)
-            if key in self._young_incidents:
-                self._choose_reading(self._young_incidents[key], findings, health)
+            if key in self._new_incidents:
+                self._choose_reading(self._new_incidents[key], findings, health)
         self._open_incidents = set(incidents)
 
-        for key, incident in list(self._young_incidents.items()):
+        for key, incident in list(self._new_incidents.items()):
             if now.boot_seconds - incident.opened_at.boot_seconds >= SECOND_CAPTURE_SECONDS:
                 self._capture(key)
-                del self._young_incidents[key]
+                del self._new_incidents[key]
 
     async def cards(self) -> list[CardFile]:
         """Returns every card's captures, up to date. Raises OSError, or asyncio's TimeoutError."""
-        for key in self._young_incidents:
+        for key in self._new_incidents:
             self._capture(key)
         return await self._files.cards()
 
     async def close(self) -> None:
         """Makes the second captures that are still to come, and saves them."""
-        for key in self._young_incidents:
+        for key in self._new_incidents:
             self._capture(key)
         await self._files.close()
 
@@ -162,7 +165,7 @@ class EvidenceRecorder:
             return set()
         return {self._last_logged_address}
 
-    def _choose_reading(self, incident: YoungIncident, findings: list[Finding], health: Health) -> None:
+    def _choose_reading(self, incident: NewIncident, findings: list[Finding], health: Health) -> None:
         """Keeps the first good reading after the newest finding began, since a counter can lag behind the log.
 
         It takes none after a pause or a reset, which can wipe the counters.
@@ -179,7 +182,7 @@ class EvidenceRecorder:
             incident.reading = self._last_good_readings.get(address)
 
     def _capture(self, key: tuple[str, int]) -> None:
-        (address, number), incident = key, self._young_incidents[key]
+        (address, number), incident = key, self._new_incidents[key]
         finding, opened_at = incident.first_finding, incident.opened_at
         began_boot_seconds = opened_at.boot_seconds - max(opened_at.wall_seconds - finding.since_seconds, 0)
         kernel_lines = self._lines[address].since(began_boot_seconds - OLDEST_LINE_SECONDS)
@@ -191,7 +194,7 @@ class EvidenceRecorder:
         )
         self._files.add(NewCapture(address, incident.health.state.gpus[address].identity, number, capture))
 
-    def _series_of(self, address: str, incident: YoungIncident) -> list[str]:
+    def _series_of(self, address: str, incident: NewIncident) -> list[str]:
         """Returns the GPU's lines of `/metrics`, with nothing from a reading of another card in its slot."""
         snapshot = incident.reading or Snapshot(incident.opened_at)
         uuid = incident.health.state.gpus[address].identity.uuid

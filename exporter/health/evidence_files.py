@@ -1,4 +1,4 @@
-"""The captures on disk: a file for each card, with its first incident and its last four."""
+"""Stores the evidence for an RMA: one file for each card, with captures of its first and its last four incidents."""
 
 import asyncio
 import errno
@@ -18,7 +18,7 @@ from exporter.core.gpu import Identity
 from exporter.health.history import MAX_GPUS, card_key
 
 LAST_CAPTURES = 4
-# The state file matters more, and is on the same disk.
+# Leave this much disk space free for the state file, which matters more.
 SPARE_BYTES = 1 << 20
 RETRY_SECONDS = 30
 READ_WAIT_SECONDS = 20
@@ -125,7 +125,7 @@ class EvidenceFiles:
             oldest.unlink()
 
     def _merge(self, new: NewCapture) -> None:
-        """Adds a capture to its card's. One from an earlier run is never replaced, since that run saw the fault."""
+        """Adds a capture to its card's file. A capture from an earlier run is kept, because that run saw the fault."""
         card = CardFile(new.address, new.identity)
         old = self._unsaved.get(card.key)
         if old is None and self._folder:
@@ -161,7 +161,7 @@ def _name(key: str) -> str:
 
 
 def _read(path: Path) -> CardFile | None:
-    """Returns None if the file is missing or damaged. A damaged file is set aside."""
+    """Returns a card's file, or None if it is missing or damaged. A damaged file is renamed."""
     try:
         return json.decode(path.read_bytes(), type=CardFile)
     except (FileNotFoundError, NotADirectoryError):

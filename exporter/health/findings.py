@@ -17,7 +17,10 @@ from exporter.health.totals import with_ended_finding, with_remedy
 
 
 class Findings:
-    """The findings that have not ended, and the history. `gpus` says which card is in each slot, and may change."""
+    """Keeps the findings that have not ended, and the history.
+
+    `gpus` says which card is at each address. The caller keeps it up to date.
+    """
 
     def __init__(self, state: State, gpus: Mapping[str, RememberedGpu]) -> None:
         self.entries = state.entries
@@ -25,7 +28,7 @@ class Findings:
         self.totals = state.totals
         self._gpus = gpus
         self._findings: dict[tuple[str, str], Finding] = {}
-        self._by_gpu: dict[str, dict[str, Finding]] = {}  # the same, by address and then by name
+        self._by_gpu: dict[str, dict[str, Finding]] = {}  # the findings, by address and then by name
         for finding in state.findings:
             self._put(finding)
 
@@ -78,7 +81,10 @@ class Findings:
         )
 
     def store(self, finding: Finding, now: Moment) -> None:
-        """Adds or replaces a finding. If it has stopped draining its GPU, the history keeps the part that did."""
+        """Adds or replaces a finding.
+
+        If its action no longer drains the node, the history records the period in which it did.
+        """
         before = self.get(finding.name, finding.gpu)
         if before and before.drains and not takes_out_of_service(finding.action):
             self.drains.record_ending(before, "cleared", by_a_person=False)
@@ -88,6 +94,7 @@ class Findings:
         self._put(finding)
 
     def end(self, finding: Finding, ended_by: EndedBy, now: Moment, *, by_a_person: bool = False) -> None:
+        """Removes a finding, and records how it ended in the history, the totals and the open drain."""
         del self._findings[finding.name, finding.gpu]
         del self._by_gpu[finding.gpu][finding.name]
         self.drains.record_ending(finding, ended_by, by_a_person=by_a_person)
@@ -98,13 +105,19 @@ class Findings:
             self._record_ending(finding, ended_by, now)
 
     def suspend(self, finding: Finding, ended_by: EndedBy, now: Moment) -> None:
-        """Ends a finding that is no longer judged. If no reading could find the fault again, it is kept, hidden."""
+        """Ends a finding whose rule or GPU the config now leaves out.
+
+        If no reading could detect the fault again, the finding is kept hidden, and reopens if the config changes back.
+        """
         self.end(finding, ended_by, now, by_a_person=True)
         if not (finding.acknowledged or RULES[finding.name].is_always_visible):
             self.store(replace(finding, suspended=True), now)
 
     def acknowledge(self, finding: Finding, acked_by: AckedBy, now: Moment) -> None:
-        """Ends a finding on a person's word. A condition that may still be in view is kept, hidden."""
+        """Ends a finding because a person ran `ack`.
+
+        If its condition may still be present, the finding is kept hidden, so that it reopens only if it gets worse.
+        """
         finding, rule = self._findings[finding.name, finding.gpu], RULES[finding.name]
         self.end(finding, "false_alarm" if acked_by.is_false_alarm else "ack", now, by_a_person=True)
         self.record_ack(finding, acked_by, now)
@@ -134,7 +147,7 @@ class Findings:
         self.record(replace(entry, ended_seconds=round(now.wall_seconds, 3), ended_by=ended_by))
 
     def _discount_false_alarm(self, finding: Finding) -> None:
-        """Stops a false alarm from counting towards `repeat_offender`, with what ended by itself in its incident.
+        """Stops a false alarm from counting towards `repeat_offender`, or its effects that ended by themselves.
 
         The incident still counts through any finding that is open, or that needed a repair or a plain `ack`.
         """
@@ -145,11 +158,11 @@ class Findings:
                     entries[place] = replace(entry, incident=0)
             self.entries = self.entries | {key: tuple(entries)}
 
-    def _forgive_incidents(self, hold: Finding, now: Moment) -> None:
+    def _forgive_incidents(self, offender: Finding, now: Moment) -> None:
         """Stops a card's past incidents, and the one that is going on, from counting towards `repeat_offender`."""
-        for key in self.entries.keys() & keys_of(hold.gpu, self._card(hold)):
+        for key in self.entries.keys() & keys_of(offender.gpu, self._card(offender)):
             self.entries = self.entries | {key: tuple(replace(entry, incident=0) for entry in self.entries[key])}
-        for finding in self.of(hold.gpu):
+        for finding in self.of(offender.gpu):
             if finding.tracking.incident:
                 self.store(replace(finding, tracking=replace(finding.tracking, is_forgiven=True)), now)
 

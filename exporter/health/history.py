@@ -1,4 +1,4 @@
-"""What has happened to each GPU. It is bounded in size, and follows a card from slot to slot."""
+"""The history of each GPU. It is limited in size, and follows a card from one slot to another."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -20,6 +20,7 @@ Entries = dict[str, tuple[Entry, ...]]
 
 
 def card_key(address: str, uuid: str, serial: str) -> str:
+    """Returns the key under which a card's history is saved: the best identifier that it has."""
     return uuid or serial or address or THE_NODE
 
 
@@ -34,6 +35,7 @@ def identity_at(gpus: Mapping[str, RememberedGpu], address: str) -> Identity:
 
 
 def entry_for(finding: Finding, card: Identity) -> Entry:
+    """Returns the history entry for a finding on this card, with no ending filled in."""
     return Entry(
         "finding",
         finding.since_seconds,
@@ -100,7 +102,7 @@ def all_entries(state: State) -> list[Entry]:
 
 
 def entries_named(state: State, name: str) -> list[Entry] | None:
-    """Returns a slot's entries for an address, or else a card's. It is None if nothing has ever had that name."""
+    """Returns the history of a PCI address, a serial number or a UUID, or None if that name was never seen."""
     entries = all_entries(state)
     if address := address_in(name):
         # A finding of the whole node names its devices in its evidence.
@@ -115,6 +117,7 @@ def entries_named(state: State, name: str) -> list[Entry] | None:
 
 
 def address_in(name: str) -> str:
+    """Returns the name as a normalised PCI address, or an empty string if it is not one."""
     with suppress(ValueError):
         return forms.pci_address(name)
     return ""

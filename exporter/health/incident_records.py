@@ -20,10 +20,10 @@ class CheckKey(Struct, frozen=True):
 
 
 class Incident(Struct, frozen=True):
-    """One fault with all that follows from it, as `/health` gives it. Its text can hold outside text, unescaped."""
+    """One fault and its effects, as `/health` reports it. Its fields can contain unescaped text from outside."""
 
     cause: str  # such as "GPU 3 (0000:3a:00.0, slot 2) fell off the bus"
-    action: Action  # the worst that its findings call for
+    action: Action  # the most severe action among its findings
     since_seconds: float
     evidence: str  # of the cause, with the name of its finding
     gpus: list[str]  # the addresses of all that it affects, the cause's first
@@ -34,7 +34,7 @@ class Incident(Struct, frozen=True):
     suspect_link: list[str] = []  # the GPUs at both ends of a link, if it is the suspect
     serial: str = ""  # of the GPU that is the cause
     owners: str = ""  # of the GPUs that it affects
-    checks: list[CheckKey] = []  # the checks that say nothing more than it does
+    checks: list[CheckKey] = []  # the checks whose results this incident already explains
 
     @property
     def affects_others(self) -> bool:

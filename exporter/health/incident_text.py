@@ -35,7 +35,10 @@ class GpuNames:
         return gpu_name(address, identity.index, identity.slot)
 
     def short(self, addresses: Collection[str]) -> str:
-        """Returns words such as "GPUs 0-2, 5". It gives addresses if an index is not known, or is not unique."""
+        """Returns a short name for several GPUs, such as "GPUs 0-2, 5".
+
+        It uses addresses if an index is unknown or is not unique.
+        """
         if "" in addresses:
             return "The node"
         noun = "GPU" if len(addresses) == 1 else "GPUs"
@@ -60,7 +63,7 @@ class GpuNames:
 
 
 def incidents_in(findings: Collection[Finding], identities: Mapping[str, Identity] | None = None) -> list[Incident]:
-    """Returns the findings as incidents, with the gravest first. It needs no reading, but does need their `tracking`.
+    """Returns the findings as incidents, most severe first. It needs their `tracking`, but no reading.
 
     `identities` gives the index and slot of the GPU at each address, where they are known.
     """

@@ -1,7 +1,7 @@
-"""Numbers each GPU's incidents, and decides which count against it.
+"""Numbers each GPU's incidents, and decides which ones count towards `repeat_offender`.
 
-An incident is one stretch in which a GPU has findings that drain. It goes by number, and not by time, so that a step of
-the wall clock neither joins two nor splits one.
+Here an incident is a period in which a GPU has findings that drain the node. Incidents are identified by number rather
+than by time, so that a step of the wall clock neither joins two nor splits one.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -17,7 +17,7 @@ from exporter.health.causes import AT_ONCE_SECONDS, RELOAD, began_within, may_ca
 from exporter.health.history import REPEAT_OFFENDER, entry_for, identity_at, keys_of
 from exporter.health.state import Entry, Finding, State
 
-# A site may make these drain, though a job can cause them.
+# A job can cause these, so they never count against the GPU, even if the config makes them drain the node.
 JOB_FINDINGS = ("driver_recovered",)
 JOB_XIDS = {"109", *(str(code) for code, xid in xids.XIDS.items() if xid.action == "none")} - {"154"}
 FOLLOW_ON_EVENTS = {"74", *(event.name for row in VENDORS.values() for event in row.kernel_events if event.is_effect)}
@@ -27,11 +27,11 @@ class Incidents(NamedTuple):
     """The incidents that count against a card."""
 
     starts: tuple[float, ...] = ()  # on the wall clock, oldest first
-    was_held_elsewhere: bool = False  # it was a repeat offender when it was taken out of a slot
+    was_repeat_offender: bool = False  # it was a repeat offender when it was taken out of a slot
 
 
 def incidents_of(state: State, address: str, leave_out: Callable[[Entry], bool] = lambda _: False) -> Incidents:
-    """Returns the incidents that count against the card at this address, without the findings to leave out."""
+    """Returns the incidents that count against the card at this address, ignoring entries that match `leave_out`."""
     card = identity_at(state.gpus, address)
     entries = [entry for key in keys_of(address, card) for entry in state.entries.get(key, ())]
     entries += [entry_for(finding, card) for finding in state.findings_by_gpu.get(address, ())]
@@ -40,12 +40,12 @@ def incidents_of(state: State, address: str, leave_out: Callable[[Entry], bool] 
         if entry.incident and not leave_out(entry):
             start = entry.at_seconds + state.clock_corrections.get(entry.incident, 0)
             starts[entry.incident] = min(start, starts.get(entry.incident, start))
-    was_held = any((entry.name, entry.ended_by) == (REPEAT_OFFENDER, "removal") for entry in entries)
-    return Incidents(tuple(sorted(starts.values())), was_held)
+    was_repeat_offender = any((entry.name, entry.ended_by) == (REPEAT_OFFENDER, "removal") for entry in entries)
+    return Incidents(tuple(sorted(starts.values())), was_repeat_offender)
 
 
 def recent_incidents(state: State, address: str, window_seconds: float, now: Moment) -> list[float]:
-    """Returns when each of a card's incidents began, if that is within this time of now."""
+    """Returns the start time of each of the card's incidents that began within `window_seconds` of now."""
     return [start for start in incidents_of(state, address).starts if abs(now.wall_seconds - start) <= window_seconds]
 
 
@@ -92,7 +92,7 @@ def numbered(
             is_excused = (
                 tracking.is_excused
                 or _has_another_cause(finding, draining)
-                or _struck_all_at_once(finding, draining_by_name[finding.name], gpu_count)
+                or _hit_all_gpus_at_once(finding, draining_by_name[finding.name], gpu_count)
             )
             tracking = replace(tracking, incident=incident, is_forgiven=is_forgiven, is_excused=is_excused)
         elif not finding.suspended:
@@ -119,8 +119,8 @@ def _has_another_cause(finding: Finding, draining: list[Finding]) -> bool:
     return finding.tracking.is_effect and any(may_cause(other, finding) for other in draining)
 
 
-def _struck_all_at_once(finding: Finding, same_name: list[Finding], gpu_count: int) -> bool:
-    """Returns True if every GPU has this finding, and most got it together and for the same cause."""
+def _hit_all_gpus_at_once(finding: Finding, same_name: list[Finding], gpu_count: int) -> bool:
+    """Returns True if every GPU has this finding, and most got it at the same time and from the same event."""
     if len(same_name) < max(gpu_count, 2):
         return False
     # A GPU that had the finding long before the others is not excused when they follow.

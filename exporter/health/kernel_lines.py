@@ -166,10 +166,10 @@ class LineSelector:
         return text[:end]
 
     def select(self, text: bytes, words: Iterable[bytes], offsets: Iterable[int] = ()) -> dict[int, bytes]:
-        """Returns the lines that contain one of the words or offsets, by line number. `text` is of `complete_lines`.
+        """Returns the lines that contain one of the words or byte offsets, by line number.
 
-        The last line is always among them, because its uptime can show that the others are from an earlier boot.
-        A line that continues a program's message is left out.
+        `text` must come from `complete_lines`. The last line is always included, because its uptime can show that the
+        others are from an earlier boot. A line that continues another program's message is left out.
         """
         if not text:
             return {}
@@ -197,7 +197,10 @@ class LineSelector:
 
 
 def _begins_other_message(line: bytes) -> bool:
-    """Returns True for a line of a log that is not a driver's. A person's words above an indented paste are neither."""
+    """Returns True for a log line that is not from a GPU or network driver.
+
+    Text that is not a log line at all, such as a note above a pasted log, gives False.
+    """
     if parsed := parse_line(line):
         return DRIVER_MESSAGE.match(parsed.message) is None
     return LOG_LINE.match(COLOUR.sub(b"", line)) is not None

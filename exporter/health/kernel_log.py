@@ -114,7 +114,7 @@ class KernelLog:
         self._handle_truncation()
         is_from_start = self._descriptor is None
         descriptor = self._open() if self._descriptor is None else self._descriptor
-        # This is asked before the old file is measured, so that the last lines written to it are read.
+        # Check this before measuring the old file, so that the last lines written to it are read.
         is_replaced = self._is_replaced(descriptor)
         file = os.fstat(descriptor)
         is_file = stat.S_ISREG(file.st_mode)

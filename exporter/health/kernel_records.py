@@ -65,7 +65,7 @@ def counts_from_zero_again(previous: KernelLine, line: KernelLine) -> bool:
 
 
 class BootFinder:
-    """Follows the backlog of a file, which can hold earlier boots, to find which lines are from this one."""
+    """Finds which lines of a log file are from this boot, since the file can also contain earlier boots."""
 
     def __init__(self, last_read_at_boot_seconds: float) -> None:
         self._last_read_at = last_read_at_boot_seconds  # by an earlier run in this boot, or 0
@@ -132,7 +132,10 @@ class LogPosition:
         return self._wanted is not None
 
     def was_counted(self, line: bytes, number: int, record: KernelRecord, batch: LogBatch) -> bool:
-        """Returns True if this line, and so every line before it, has been counted. It must see each event's line."""
+        """Returns True if this line, and so every line before it, has already been counted.
+
+        Call it for every line that has an event, in order.
+        """
         if record.line.sequence is not None:
             return batch.is_catching_up and record.line.sequence <= self.cursor
         self._index += 1

@@ -15,7 +15,7 @@ class LastSeen(Record, frozen=True):
     since_boot_seconds: float  # when the port's present run of good readings began
     up: bool
     count: int | None = None  # `link_downed`, as last read
-    confirmed_count: int | None = None  # the value that two readings have borne out
+    confirmed_count: int | None = None  # the value that two readings have confirmed
 
 
 class LinkDrops(Record, frozen=True):
@@ -28,7 +28,10 @@ class LinkDrops(Record, frozen=True):
         return [at for at in self.at_boot_seconds if at >= boot_seconds]
 
     def after_reading(self, port: RdmaPort | None, now_boot_seconds: float) -> "LinkDrops":
-        """Adds the drops since the reading before. Drops while the port was unread are left out: they have no time."""
+        """Returns the drops with those since the previous reading added.
+
+        Drops that happened while the port could not be read are left out, because their times are unknown.
+        """
         times = self.since(now_boot_seconds - KEEP_SECONDS)
         if port is None or port.up is None:
             return LinkDrops(tuple(times))

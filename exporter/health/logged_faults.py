@@ -1,7 +1,7 @@
-"""Opens findings for Xids and kernel messages, and ends them after a reset or a quiet time.
+"""Opens findings for Xids and kernel messages, and ends them after a reset or after `health.quiet_time`.
 
-Nothing is inferred. A GPU counts as reset only if `gpunode-exporter reset` succeeded, its driver was loaded or bound
-again, or amdgpu logged a user's reset. All times are on the boot clock.
+A GPU counts as reset only if `gpunode-exporter reset` succeeded, its driver was loaded or bound again, or amdgpu logged
+a reset that a person requested. All times are on the boot clock.
 """
 
 import math
@@ -62,11 +62,11 @@ class LoggedFaults:
             self.counts[event.gpu][event.event] = replace(event, count=event.count + (before.count if before else 0))
 
     def unlogged_events(self, snapshot: Snapshot, now: Moment) -> Iterator[EventCount]:
-        """Yields an event for each rise of amdgpu's count of fatal errors. It stands in for the kernel's line."""
+        """Yields an event for each rise in amdgpu's count of fatal errors, for use when the kernel log is not read."""
         for gpu in snapshot.gpus:
             known = self._gpus[gpu.address]
             if gpu.reading and known.fatal_errors is not None and (gpu.reading.fatal_errors or 0) > known.fatal_errors:
-                # It is dated to the reading before, since a GPU gives none from such an error until its reset.
+                # Date it at the previous reading, because a GPU cannot be read between such an error and its reset.
                 at = known.read_at_boot_seconds
                 yield EventCount(gpu.address, "ras_fatal", 1, now.wall_seconds_at(at), at)
 
@@ -78,7 +78,7 @@ class LoggedFaults:
         return max(times)
 
     def judge(self, events: Iterable[EventCount], path: PathView, config: Config, now: Moment, *, paused: bool) -> None:
-        """Judges events that have just been counted, and those of earlier findings again: the config may be new."""
+        """Runs the event rules on new events, and again on those of existing findings, as the config may be new."""
         new_events: defaultdict[str, dict[str, float]] = defaultdict(dict)
         for event in events:
             if event.event != RESET or not self._is_expected_reset(event, paused=paused):
@@ -92,7 +92,7 @@ class LoggedFaults:
                 self._findings.end(finding, "reset", now)
         for address in sorted(addresses, key=lambda address: not address):
             if not address and self._has_gpu_that_needs_a_reset():
-                # The line names no GPU, and is taken to be about that one.
+                # The line names no GPU, so assume that it is about the GPU that already needs a reset.
                 new_events[address].pop(RESET_REQUIRED, None)
             # A changed action can move an Xid from one finding to another.
             open_events = [event for own in self._findings.of(address) if own.is_open for event in own.tracking.events]
@@ -103,7 +103,11 @@ class LoggedFaults:
     def apply_reading(
         self, snapshot: Snapshot, path: PathView, elapsed_seconds: float, config: Config, now: Moment
     ) -> None:
-        """Counts quiet time for each finding whose GPU was read, and drains for an old fault if the GPU is unwell."""
+        """Adds to the quiet time of each logged finding whose GPU was read, and ends those that have had enough.
+
+        A fault that was logged before the exporter first ran is only watched. It gets its full action here if the first
+        reading shows that the GPU is still faulty.
+        """
         gpus_at = {gpu.address: (gpu,) for gpu in snapshot.gpus}
         for finding in self._logged_findings():
             rule, tracking = RULES[finding.name], finding.tracking
@@ -173,7 +177,7 @@ class LoggedFaults:
             return min(map(self._cleared_on_node_at, events), default=NEVER)
         reset_at = self._gpus[address].reset_at_boot_seconds
         if rule.name == RESET_FAILED:
-            # Any reset that succeeds disproves one that failed, whoever began it.
+            # Any successful reset clears a failed one, whoever started it.
             return max(reset_at, self._logged_at(address, RESET_SUCCEEDED))
         return reset_at
 

@@ -1,4 +1,4 @@
-"""Reads the state files of earlier releases. They all have format 1, which has grown by fields that have defaults."""
+"""Reads the state files of earlier releases. All have format 1, because every field added since has a default."""
 
 from collections.abc import Iterator
 
@@ -60,11 +60,12 @@ def _migrated(finding: Finding, state: State) -> Finding:
         tracking = replace(tracking, incident=state.last_incident, is_forgiven=True)
     if isinstance(RULES[finding.name], EventRule) and not tracking.events:
         logged = [count.event for count in state.event_counts if count.gpu == finding.gpu]
-        tracking = replace(tracking, events=tuple(event for event in logged if _rests_on(finding, event)))
+        tracking = replace(tracking, events=tuple(event for event in logged if _was_opened_by(finding, event)))
     return replace(finding, tracking=tracking)
 
 
-def _rests_on(finding: Finding, event: str) -> bool:
+def _was_opened_by(finding: Finding, event: str) -> bool:
+    """Returns True if this event is one of those that opened the finding."""
     return finding.evidence.split()[:2] == ["Xid", event] or (event in EVENTS and EVENTS[event].finding == finding.name)
 
 

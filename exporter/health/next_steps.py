@@ -1,4 +1,4 @@
-"""What to do about a finding, and about a whole incident."""
+"""Chooses the next step for a finding, and for an incident with several findings."""
 
 from exporter.base.actions import ACTIONS, takes_out_of_service
 from exporter.health.causes import LINK_FINDINGS, Group
@@ -6,17 +6,20 @@ from exporter.health.rules import RULES
 from exporter.health.state import Finding
 
 CHECK_THE_LINK = (
-    "The link is the suspect, so if this comes back, have both GPUs reseated and the baseboard or bridge between them "
-    "checked before either GPU is replaced."
+    "The link itself is the likely cause. If this comes back, have both GPUs reseated and the baseboard or bridge "
+    "between them checked before either GPU is replaced."
 )
-# By the action that the link calls for.
+# The next step for a faulty link, by its action.
 LINK_STEPS = {
-    "watch": "The link is the suspect, and not either GPU. See whether it goes on: errors often rise for days first.",
+    "watch": (
+        "The link is the likely cause, rather than either GPU. Watch whether the errors continue: they often rise "
+        "for days before a link fails."
+    ),
     "drain": f"Drain the node and run gpunode-exporter reset --all. {CHECK_THE_LINK}",
     "reboot": f"Drain the node and reboot it. {CHECK_THE_LINK}",
 }
 # A finding with one of these endings stays open after a reset or a reboot.
-OUTLASTS_A_REBOOT = ("ack", "hold")
+ENDINGS_THAT_NEED_AN_ACK = ("ack", "ack, follows card")
 
 
 def step_for(finding: Finding, *, resets_all: bool = False) -> str:
@@ -31,38 +34,41 @@ def step_for(finding: Finding, *, resets_all: bool = False) -> str:
 
 
 def incident_step(group: Group) -> str:
-    """Returns the step of the finding that calls for the most, followed by what that step would leave undone."""
-    gravest = max(group.findings, key=_gravity)
-    if group.link and gravest.action != "replace":
-        steps = [_link_step(group, gravest)]
+    """Returns the next step of the most severe finding, followed by the steps of findings that it would not clear."""
+    most_severe = max(group.findings, key=_severity)
+    if group.link and most_severe.action != "replace":
+        steps = [_link_step(group, most_severe)]
     else:
-        step = step_for(gravest, resets_all=_needs_several_resets(group))
+        step = step_for(most_severe, resets_all=_needs_several_resets(group))
         steps = [step]
-        alike = [finding for finding in group.findings if finding.name == gravest.name]
-        if len(alike) > 1 and (gravest.gpu in step or gravest.action == "replace"):
-            steps.append("Do the same for each GPU that has this.")
+        alike = [finding for finding in group.findings if finding.name == most_severe.name]
+        if len(alike) > 1 and (most_severe.gpu in step or most_severe.action == "replace"):
+            steps.append("Do the same for each GPU that has this finding.")
     for finding in group.findings:
-        is_replaced = gravest.action == "replace" and finding.gpu == gravest.gpu
-        stays_open = finding.drains and RULES[finding.name].ending in OUTLASTS_A_REBOOT
-        if stays_open and finding.name != gravest.name and not is_replaced:
+        is_replaced = most_severe.action == "replace" and finding.gpu == most_severe.gpu
+        stays_open = finding.drains and RULES[finding.name].ending in ENDINGS_THAT_NEED_AN_ACK
+        if stays_open and finding.name != most_severe.name and not is_replaced:
             steps.append(f"{finding.name} will keep the node drained after that. {step_for(finding)}")
     return " ".join(steps)
 
 
-def _gravity(finding: Finding) -> tuple[int, bool]:
-    """Orders findings by their action. AMD's XGMI count comes first among equals, because only a reboot clears it."""
+def _severity(finding: Finding) -> tuple[int, bool]:
+    """Returns a sort key by action. `xgmi_uncorrectable` wins a tie, because a GPU reset does not clear it."""
     return ACTIONS.index(finding.action), finding.name == "xgmi_uncorrectable"
 
 
-def _link_step(group: Group, gravest: Finding) -> str:
-    if not takes_out_of_service(gravest.action):
+def _link_step(group: Group, most_severe: Finding) -> str:
+    if not takes_out_of_service(most_severe.action):
         return LINK_STEPS["watch"]
-    if gravest.action == "reboot" or any(finding.name == "xgmi_uncorrectable" for finding in group.findings):
+    if most_severe.action == "reboot" or any(finding.name == "xgmi_uncorrectable" for finding in group.findings):
         return LINK_STEPS["reboot"]
     return LINK_STEPS["drain"]
 
 
 def _needs_several_resets(group: Group) -> bool:
-    """Returns True if the reset of one GPU would leave a finding open. Its peers' links come back with it."""
+    """Returns True if resetting one GPU would leave a finding open.
+
+    Link findings do not count, because the peers' links recover when the faulty GPU is reset.
+    """
     places = {finding.gpu for finding in group.findings if finding.drains and finding.name not in LINK_FINDINGS}
     return len(places) > 1

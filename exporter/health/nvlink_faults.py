@@ -1,4 +1,4 @@
-"""Decides which findings a failed NVLink switch can cause. In a rack, one switch gives them to every node."""
+"""Decides which findings a failed NVLink switch can cause. In a rack, one switch can cause them on every node."""
 
 from exporter.core.gpu import Identity
 from exporter.health.causes import AT_ONCE_SECONDS
@@ -9,7 +9,7 @@ FINDINGS = (
     "link_down", "link_errors_rising", "link_recovering", "link_bit_errors", "fabric_unhealthy", "fabric_not_joined",
 )  # fmt: skip
 EVENTS = frozenset(("nvlink_fatal", *map(str, (74, 136, *range(144, 151), 155))))
-# These name no cause. They count as NVLink's when they begin together with a fault that does.
+# These findings name no cause. They count as NVLink faults if they begin together with one.
 FOLLOWERS = ("recovery_action", "cuda_unusable", REPEAT_OFFENDER)
 RECOVERY_REQUEST_PREFIX = "asks_"  # of the events of Xid 154
 
@@ -19,7 +19,7 @@ def has_nvlink_domain(state: State) -> bool:
 
 
 def may_be_of_nvlink_domain(finding: Finding | Entry, state: State) -> bool:
-    """Returns True if the node is in an NVLink domain, and one of the domain's switches can explain all the finding."""
+    """Returns True if the node is in an NVLink domain, and a switch of that domain could have caused the finding."""
     if not has_nvlink_domain(state):
         return False
     entry = entry_for(finding, Identity()) if isinstance(finding, Finding) else finding

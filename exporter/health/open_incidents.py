@@ -1,4 +1,4 @@
-"""The node's open incidents, each with its owners and with the checks that only repeat it."""
+"""Builds the node's open incidents, each with the jobs that it affects and the failed checks that it explains."""
 
 from msgspec.structs import replace
 
@@ -14,7 +14,7 @@ from exporter.owners.ownership import owners_in_words, ownership_in
 
 
 def open_incidents(report: Report) -> list[Incident]:
-    """Returns the open findings as incidents, with the gravest first."""
+    """Returns the open findings as incidents, with the most severe first."""
     groups = grouped(open_findings(report.snapshot))
     if not groups:
         return []
@@ -41,7 +41,7 @@ def open_incidents(report: Report) -> list[Incident]:
 
 
 def _repeated_checks(groups: list[Group], report: Report) -> list[list[CheckResult]]:
-    """Returns the problems of the checks that each incident explains. Each goes to one incident at most."""
+    """Returns, for each incident, the failed checks that it explains. A check belongs to one incident at most."""
     repeated: list[list[CheckResult]] = [[] for _ in groups]
     for result in report.results:
         if result.status == "ok" or result.advisory or result.action != "none":
@@ -54,7 +54,7 @@ def _repeated_checks(groups: list[Group], report: Report) -> list[list[CheckResu
 
 
 def _lines_for(results: list[CheckResult], group: Group, names: GpuNames) -> list[str]:
-    """Returns a line for each check. A GPU that a finding calls missing or hung needs no line for being unreadable."""
+    """Returns a line of text for each failed check, except on GPUs already reported as missing or unresponsive."""
     absent = {finding.gpu for finding in group.findings if finding.name in ("gpu_missing", "gpu_unresponsive")}
     by_name: dict[str, list[CheckResult]] = {}
     for result in results:

@@ -1,4 +1,4 @@
-"""The history for a person: its findings as incidents, grouped as the open ones are, and its acks and resets."""
+"""Prepares the history for display: past findings grouped into incidents, and the acks and resets."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -49,14 +49,14 @@ def _grouped_over_time(findings: Collection[Finding], acknowledged: Collection[F
     for ending in sorted(findings, key=_ended_at):
         if ending in group_of:
             continue
-        # One fault can give way to another in the same moment.
+        # One fault can end and be replaced by another at the same moment.
         while waiting and waiting[-1].since_seconds <= _ended_at(ending) + SAME_MOMENT_SECONDS:
             begun.append(waiting.pop())
         begun = [finding for finding in begun if _ended_at(finding) >= _ended_at(ending)]
         # A finding that came back at once begins another incident, so the earlier of the two is taken.
         open_then = {(finding.gpu, finding.name): finding for finding in reversed(begun)}
         if ending in acknowledged:
-            # A person ended it, so it did not give way to a fault that began afterwards.
+            # A person ended it, so a fault that began afterwards is a new incident.
             open_then = {key: other for key, other in open_then.items() if other.since_seconds <= _ended_at(ending)}
         open_then[ending.gpu, ending.name] = ending
         for found in grouped(open_then.values()):
@@ -83,7 +83,10 @@ def _describe(group: Group, entries: list[Entry], names: GpuNames) -> PastIncide
 
 
 def _as_finding(entry: Entry) -> Finding:
-    """Returns the entry's finding, last seen when it ended. The wall clock orders it, since it may be of any boot."""
+    """Converts a history entry to a finding whose last-seen time is its end, or infinity if it is still open.
+
+    Its start is on the wall clock, because entries can be from different boots.
+    """
     ended_at = math.inf
     if entry.ended_seconds is not None:
         ended_at = max(entry.ended_seconds, entry.at_seconds)  # The clock may have been set back.

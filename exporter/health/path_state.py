@@ -1,4 +1,4 @@
-"""What the state file remembers of the data path, and how a reading, a reboot or an `ack` changes it."""
+"""What the state file remembers of RDMA ports and NVSwitches, and how a reading, a reboot or an `ack` changes it."""
 
 from collections.abc import Collection
 
@@ -31,7 +31,7 @@ class RememberedPath(Record, frozen=True):
 
     ports: dict[str, RememberedPort] = {}  # by PCI address and number, as in 0000:19:00.0/1
     network_functions: dict[str, str] = {}  # each one's model, by address
-    nvswitches: dict[str, str] = {}  # likewise
+    nvswitches: dict[str, str] = {}  # each one's model, by address
     read_at_boot_seconds: float = 0
 
 
@@ -42,7 +42,10 @@ def port_key(address: str, number: int) -> str:
 def after_reading(
     past: RememberedPath, reading: DataPath, config: Config, now_boot_seconds: float, spacing_seconds: float
 ) -> RememberedPath:
-    """Records a reading. Drops are counted only in readings `spacing_seconds` apart, however many are asked for."""
+    """Returns the remembered path, updated from a reading.
+
+    Link drops are counted only in readings that are at least `spacing_seconds` apart.
+    """
     functions, nvswitches = past.network_functions, past.nvswitches
     moves: dict[str, str] = {}
     if reading.devices is not None and config.data_path.rdma:
@@ -102,7 +105,7 @@ def _port_after_reading(past: RememberedPort | None, port: RdmaPort) -> Remember
     return replace(
         past,
         device=port.device,
-        # A card keeps its place when its GPU leaves the bus.
+        # A card still counts as beside a GPU after that GPU has left the bus.
         is_beside_gpu=past.is_beside_gpu or port.is_beside_gpu,
         has_carried_rdma=past.has_carried_rdma or bool(port.receive_bytes_total or port.transmit_bytes_total),
         was_switched_off=past.was_switched_off or port.state == SWITCHED_OFF,
@@ -110,7 +113,7 @@ def _port_after_reading(past: RememberedPort | None, port: RdmaPort) -> Remember
 
 
 def in_a_pause(past: RememberedPath) -> RememberedPath:
-    """Leaves the drops of a pause uncounted, since somebody may be changing cables."""
+    """Returns the path with drop counting interrupted, because somebody may change cables during a pause."""
     ports = {}
     for key, port in past.ports.items():
         ports[key] = replace(port, link_drops=replace(port.link_drops, last_seen=None))
@@ -145,5 +148,8 @@ def without_speeds(past: RememberedPath, keys: Collection[str]) -> RememberedPat
 
 
 def without_drops(past: RememberedPath) -> RememberedPath:
-    """Forgets every port's drops. Otherwise those that one port shared would look like the others' own."""
+    """Forgets every port's link drops.
+
+    If only one port's were forgotten, the drops that it shared with another port would look like that port's own.
+    """
     return replace(past, ports={key: replace(port, link_drops=LinkDrops()) for key, port in past.ports.items()})

@@ -1,4 +1,8 @@
-"""Decides which RDMA ports are rails: the ports of the GPUs' own fabric, which alone can drain the node."""
+"""Decides which RDMA ports are rails.
+
+A rail is a port that carries the GPUs' traffic between nodes, as opposed to storage or management traffic. Only a fault
+on a rail drains the node. docs/reference/data-path.md gives the rule.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -47,7 +51,7 @@ class PathView(NamedTuple):
     past: RememberedPath
     rails: tuple[Port, ...] = ()
     other_ports: tuple[Port, ...] = ()
-    # One port of each card that would be a rail's if it were in use.
+    # One port of each card that would count as a rail if it were in use.
     unused_cards: tuple[Port, ...] = ()
 
     @property
@@ -70,7 +74,10 @@ class PathView(NamedTuple):
 def view_of(
     reading: DataPath, past: RememberedPath, config: Config, gpu_count: int, findings: Iterable[Finding]
 ) -> PathView:
-    """Sorts the ports into rails and others. A port that a finding drains for stays a rail until that ends."""
+    """Sorts the ports into rails and other ports.
+
+    A port for which the node is drained stays a rail until that finding ends.
+    """
     if not config.data_path.rdma:
         return PathView(reading, past)
     readings = {port_key(port.address, port.port): port for port in reading.ports}
@@ -89,7 +96,7 @@ def view_of(
 def _choose_rails(
     ports: list[Port], past: RememberedPath, gpu_count: int, expected: int
 ) -> tuple[list[Port], list[Port]]:
-    """Returns the rails, and one port of each further card that would be a rail's if it were in use."""
+    """Returns the rails, and one port of each other card that would count as a rail if it were in use."""
     in_use = [port for port in ports if _is_in_use(port, past, expected)]
     rails = _largest_kind(in_use)
     if not rails:
@@ -116,7 +123,8 @@ def _is_in_use(port: Port, past: RememberedPath, expected: int) -> bool:
         return False
     if port.past.link_layer != "ethernet" or port.past.has_carried_rdma or port.past.is_beside_gpu:
         return True
-    # A site that expects a count has a fabric. It is this model of card if that can supply most of the count.
+    # A site that sets `health.expected_rdma_ports` has a fabric. Assume that it uses this model of card if the node has
+    # enough of them to supply more than half of the expected ports.
     return 0 < expected < 2 * list(past.network_functions.values()).count(port.model)
 
 
@@ -147,7 +155,10 @@ def _unused_cards_like(rail: Port, ports: list[Port], in_use: list[Port]) -> lis
 
 
 def _without_storage_cards(ports: list[Port], gpu_count: int) -> set[str]:
-    """Returns these ports' cards, less a minority that is away from the GPUs, and slower cards that no GPU needs."""
+    """Returns these ports' cards, without those that are probably for storage.
+
+    Those are a minority of cards that are not beside a GPU, and the slower cards if every GPU has a faster one.
+    """
     beside_gpus = [port for port in ports if port.past.is_beside_gpu is not False]
     if 2 * len(_cards(beside_gpus)) > len(_cards(ports)):
         ports = beside_gpus

@@ -1,4 +1,4 @@
-"""Decides which problems of the checks say nothing that an incident does not."""
+"""Decides which failed checks only repeat what an incident already says."""
 
 from exporter.core.check import CheckResult
 from exporter.core.snapshot import GpuStatus, Snapshot
@@ -9,7 +9,7 @@ from exporter.health.history import REPEAT_OFFENDER
 
 # What each of these checks says of a GPU, when it is listed among an incident's effects.
 GPU_CHECKS = {"gpu_readable": "cannot be read in full", "cufft_plan": "the cuFFT probe did not run"}
-# No fault of the hardware causes these, so they need their own fix.
+# No hardware fault causes these failures, so they need their own fix.
 SETUP_FAILURES = ("no_permission", "no_library", "unknown_table")
 CUDA_FINDINGS = ("cuda_unusable", "fabric_not_joined", "fabric_unhealthy", "recovery_action")
 
@@ -44,6 +44,6 @@ def _explains_failed_reading(group: Group, gpu: GpuStatus) -> bool:
         if finding.name == "gpu_slow" or (finding.drains and finding.name not in LINK_FINDINGS):
             return True
     # A GPU that is lost can hold the driver's lock for all, and its peers may fail to read their links to it.
-    is_held_up = gpu.failure is not None and gpu.failure.reason == "timeout"
+    is_blocked = gpu.failure is not None and gpu.failure.reason == "timeout"
     is_peer = any(finding.gpu == gpu.address for finding in group.findings)
-    return has_lost_a_gpu(group) and (is_held_up or is_peer)
+    return has_lost_a_gpu(group) and (is_blocked or is_peer)

@@ -19,25 +19,28 @@ from exporter.health.rails import PathView
 from exporter.health.state import EventCount, Finding, RememberedGpu, Unread
 from exporter.health.trends import Trend
 
-# A condition opens its finding in the reading that shows it, once a later reading confirms it, or once it has lasted
-# for its threshold in seconds.
+# When a condition opens its finding: in the first reading that shows it ("at once"), when a later reading confirms it
+# ("confirmed"), or when it has lasted for its threshold in seconds ("sustained").
 Opening = Literal["at once", "confirmed", "sustained"]
 EventEnding = Literal["quiet", "reset", "reboot", "ack"]
 ConditionEnding = Literal[
-    "clears", "stays clear", "clears after reset", "load", "quiet", "quiet load", "reboot", "hold"
+    "clears", "stays clear", "clears after reset", "load", "quiet", "quiet load", "reboot", "ack, follows card"
 ]
 PathPart = Literal["rdma", "pcie", "nvswitch"]  # as in the config's data_path
 ENDINGS: dict[EventEnding | ConditionEnding, str] = {
     "clears": "When the condition clears",
     "stays clear": "When the condition has been absent for the threshold of `{threshold_of}`",
-    "clears after reset": "When the count is zero after a reset or a reboot",
-    "load": "After `health.window` under load without it",
-    "quiet": "After `health.quiet_time` without it, {reset_or}a reboot",
-    "quiet load": "After `health.quiet_time` without it that includes `health.window` under load, a reset or a reboot",
+    "clears after reset": "When the error count is zero after a reset or a reboot",
+    "load": "When the GPU has run under load for `health.window` without the fault",
+    "quiet": "After `health.quiet_time` without the fault, {reset_or}a reboot",
+    "quiet load": (
+        "After `health.quiet_time` without the fault, including `health.window` under load; or after a reset or a "
+        "reboot"
+    ),
     "reset": "After a reset or a reboot",
     "reboot": "After a reboot",
-    "ack": "Only by `ack`, or with another card",
-    "hold": "Only by `ack`. It goes with the card to another slot",
+    "ack": "Only by `ack`, or when the card is replaced",
+    "ack, follows card": "Only by `ack`. The finding follows the card to another slot",
 }
 
 
@@ -45,21 +48,21 @@ class Fault(NamedTuple):
     """A rule's answer when it sees its condition."""
 
     evidence: str
-    # How bad it is. An acknowledged finding comes back when this rises.
+    # How severe the fault is. An acknowledged finding reopens when this rises.
     level: float = 1
     action: Action | None = None  # if it is not the rule's usual one
-    next_step: str = ""  # likewise
-    events: tuple[str, ...] = ()  # for an event rule: those that it rests on
+    next_step: str = ""  # if it is not the rule's usual one
+    events: tuple[str, ...] = ()  # for an event rule: the events that show the fault
     parts: tuple[str, ...] = ()  # the ports, links or devices that it is about
     peers: tuple[str, ...] = ()  # the GPUs at the far ends of its faulty links
     possible_peers: tuple[str, ...] = ()  # the GPUs that a faulty link may lead to, if its far end is not known
-    is_effect: bool = False  # it often follows from another fault, which then leads the verdict's reason
-    baseline: float = 0  # kept with the finding, for the rule to see again
-    adds_up: bool = True  # False if one good reading disproves all that was seen before it
+    is_effect: bool = False  # another fault often causes it, and then comes first in the verdict's reason
+    baseline: float = 0  # the healthy value, which is saved with the finding and passed back to the rule
+    adds_up: bool = True  # False if a good reading restarts the count, so intermittent faults open no finding
 
 
 class NoFault(Enum):
-    """A rule's other two answers. `healthy` must rest on a reading that would have shown the fault."""
+    """A rule's answers other than a fault. HEALTHY is allowed only for a reading that would have shown the fault."""
 
     HEALTHY = "healthy"
     UNKNOWN = "unknown"
@@ -75,7 +78,7 @@ class FindingInput(Struct, frozen=True, kw_only=True):
 
     config: Config
     path: PathView
-    finding: Finding | None = None  # the rule's own, unless it has ended
+    finding: Finding | None = None  # the rule's existing finding, if it has one
 
     @property
     def baseline(self) -> float:
@@ -96,7 +99,7 @@ class FindingInput(Struct, frozen=True, kw_only=True):
 class EventInput(FindingInput, frozen=True, kw_only=True):
     """What an event rule may look at, for one GPU or for the node."""
 
-    events: tuple[str, ...]  # those that its findings rest on, and then the new ones
+    events: tuple[str, ...]  # the events of existing findings, followed by the new ones
 
 
 class NodeInput(FindingInput, frozen=True, kw_only=True):
@@ -118,7 +121,7 @@ class GpuInput(NodeInput, frozen=True, kw_only=True):
     gpu: GpuStatus
     remembered: Mapping[str, RememberedGpu]  # by address
     event_counts: Mapping[str, EventCount]  # the GPU's events since the boot
-    incidents: Incidents = Incidents()  # only for the rule that counts them
+    incidents: Incidents = Incidents()  # filled in only for `repeat_offender`
 
     @property
     def address(self) -> str:
@@ -143,7 +146,7 @@ class GpuInput(NodeInput, frozen=True, kw_only=True):
 
 
 class Rule(Struct, frozen=True, kw_only=True):
-    """One kind of finding: what it means, what it calls for, and how it ends."""
+    """One kind of finding: what it means, which action it needs, and how it ends."""
 
     name: str
     meaning: str
@@ -171,7 +174,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     @property
     def is_always_visible(self) -> bool:
         """Returns True if a reading shows the fault for as long as it lasts, so that it need not be remembered."""
-        return self.ending in ("clears", "stays clear", "hold")
+        return self.ending in ("clears", "stays clear", "ack, follows card")
 
     def is_enabled(self, config: Config) -> bool:
         if self.path_part and not getattr(config.data_path, self.path_part):
@@ -179,7 +182,7 @@ class Rule(Struct, frozen=True, kw_only=True):
         return config.health.actions.get(self.name) != "none"
 
     def action_for(self, own_action: Action | None, config: Config) -> Action:
-        """Returns the action in effect: the config's, or else the one that the evidence chose, or else the usual."""
+        """Returns the action from `health.actions` if it is set, or else `own_action`, or else the rule's default."""
         return config.health.actions.get(self.name) or own_action or self.action
 
 
@@ -194,12 +197,12 @@ class ConditionRule(Rule, frozen=True, kw_only=True):
 
     judge: Callable[[Any], Answer]  # takes a GpuInput or a NodeInput
     opens: Opening
-    signals: tuple[str, ...]  # of the trend, which `ack` forgets
+    signals: tuple[str, ...]  # the Trend signals that the rule reads, whose growth an `ack` discards
     needs: tuple[str, ...]  # parts of a GPU's reading whose failure makes the verdict unknown
 
 
 def ask(rule: EventRule | ConditionRule, inputs: Any) -> Answer:
-    """Returns the rule's answer. A rule that raises is unknown, and costs the other rules nothing."""
+    """Runs the rule and returns its answer. If it raises an error, returns Unread so that the other rules still run."""
     try:
         return rule.judge(inputs)
     except Exception as error:  # noqa: BLE001 - a broken rule must not take the verdict with it

@@ -24,20 +24,20 @@ from exporter.health.tracker import Tracker
 
 SAVE_WAIT_SECONDS = 0.4
 COMMAND_WAIT_SECONDS = 10
-# Figures that move with every reading are saved this often, and whenever something else is.
+# Values that change with every reading are saved this often, and whenever anything else is saved.
 ROUTINE_SAVE_SECONDS = 300
 # A log that is busy with other messages is read at most this often.
 LOG_GAP_SECONDS = 0.2
 # In a storm, the log is read for this long and then left for as long, so that the server has time for scrapes.
 STORM_TURN_SECONDS = 0.03
-# Only the daemon writes the state file. A command makes one reading, so it cannot wait for a second.
+# Only the daemon writes the state file. A command takes one reading, so it cannot wait for another to confirm a fault.
 Role = Literal["daemon", "collector", "command"]
 
 
 class HealthService:
-    """Saves the state before anything new in it is reported, and never waits long for the disk.
+    """Runs the tracker, and saves its state before anything new is reported. It never waits long for the disk.
 
-    `on_event` is told of each fault event that no reading has brought: a kernel line, or an Xid between readings.
+    `on_event` is called for each event that arrives between readings: a kernel line, or an Xid from NVML.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class HealthService:
         file = StateFile(folder) if folder else None
         self.saved = file.load(read_only=role != "daemon") if file else EMPTY
         if role == "collector":
-            # Nothing would tell it of the daemon's `resume`.
+            # An embedded collector would never learn of the daemon's `resume`, so it ignores a saved pause.
             self.saved = replace(self.saved, paused_until_seconds=0, paused_until_boot_seconds=None)
         self._unread_state = (Unread(file.why_unread),) if file and file.why_unread else ()
         self._file = file if role == "daemon" else None
@@ -98,7 +98,10 @@ class HealthService:
                     await asyncio.sleep(read_at + LOG_GAP_SECONDS - time.monotonic())
 
     async def publish_new_events(self) -> bool:
-        """Judges and saves them with no reading, so that a power cut loses none. Says whether there were any."""
+        """Judges and saves new events without waiting for a reading, so that a power cut loses none.
+
+        Returns True if there were any.
+        """
         if not self._has_new_events:
             return False
         self.apply_events()
@@ -106,7 +109,7 @@ class HealthService:
         return True
 
     async def publish_latest_lines(self) -> None:
-        """Makes `reported` cover all that has been logged so far, or else say that the log's reader is behind."""
+        """Updates `reported` to cover everything logged so far, or to say that the log has not been fully read."""
         if self._log and self._log.may_have_news():
             await self.catch_up(time.monotonic() + STORM_TURN_SECONDS)
         if self._has_new_events or self._publications > self._reported_number:
@@ -118,7 +121,7 @@ class HealthService:
         self.tracker.apply_events(current_moment())
 
     def add_xids(self, gpu: str, seen: XidsSeen) -> None:
-        """Takes Xids that come with no reading: from the watch, a failed GPU's queue or a worker that ends."""
+        """Adds Xids that NVML reported outside a reading: from polling, a failed GPU or a worker that exits."""
         if self.tracker.add_xids(gpu, seen, current_moment()):
             self._announce_event()
 
@@ -130,6 +133,7 @@ class HealthService:
         await self.publish()
 
     async def publish(self, *, always_save: bool = False) -> None:
+        """Saves the tracker's state if it has changed, and then makes it the `reported` one."""
         health = replace(self.tracker.health, is_kernel_log_behind=self._was_log_behind)
         state = health.state
         if self.evidence:
@@ -184,7 +188,10 @@ class HealthService:
         self._was_log_behind = self._is_log_behind
 
     def _read_log(self) -> None:
-        """Reads one batch. Falling behind or catching up changes the verdict, so it is announced as an event is."""
+        """Reads one batch of the kernel log.
+
+        Falling behind or catching up changes the verdict, so it calls `on_event` just as a new event does.
+        """
         if self._log is None:
             return
         batch, now = self._log.read_batch(), current_moment()
@@ -231,7 +238,7 @@ class HealthService:
 
 
 def persistent_part(state: State) -> State:
-    """Returns the state without the figures that move with every reading. A change in the rest is saved at once."""
+    """Returns the state without the values that change with every reading. Any other change is saved at once."""
 
     def steady(finding: Finding) -> Finding:
         tracking = replace(

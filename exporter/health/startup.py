@@ -13,7 +13,7 @@ from exporter.health.state import State
 
 
 def is_new_boot(saved: State, boot_id: str, now: Moment) -> bool:
-    """Compares the boot ids. If one cannot be read, a boot clock that has gone back still shows a reboot."""
+    """Returns True if the boot id has changed or, when either id is unknown, if the boot clock has gone back."""
     if saved.boot_id and boot_id:
         return saved.boot_id != boot_id
     return (saved.running_at_boot_seconds or 0) > now.boot_seconds
@@ -39,7 +39,7 @@ def _after_reboot(state: State, now: Moment) -> State:
         if finding.acknowledged or RULES[finding.name].ends_with_reboot:
             findings.end(finding, "reboot", now)
         else:
-            # Findings keep their order, and none began at once with one of the new boot.
+            # Move the start back so that findings keep their order, and none is grouped with one of the new boot.
             since = (finding.tracking.since_boot_seconds or 0) - last_running_at - AT_ONCE_SECONDS
             tracking = replace(finding.tracking, since_boot_seconds=since, last_seen_boot_seconds=0, was_reset=True)
             findings.store(replace(finding, tracking=tracking), now)

@@ -34,7 +34,7 @@ class EventCount(Record, frozen=True):
 
 
 class FirstFault(Record, frozen=True):
-    """The fault that began an incident of the node, as it was then. The incident's page has these labels."""
+    """The fault that began an incident, as it was at the time. The incident's alert takes its labels from this."""
 
     gpu: str  # empty for the node as a whole
     name: str
@@ -43,10 +43,10 @@ class FirstFault(Record, frozen=True):
 
 
 class Tracking(Record, frozen=True):
-    """What the tracker needs in order to end a finding. It is saved, and is not shown."""
+    """The tracker's own data about a finding, used to group it and to end it. It is saved, but not shown."""
 
     own_action: Action | None = None  # before `health.actions`
-    events: tuple[str, ...] = ()  # that raised it, oldest first
+    events: tuple[str, ...] = ()  # the events that opened it, oldest first
     parts: tuple[str, ...] = ()  # the ports, links or devices that it is about, each starting with a PCI address
     peers: tuple[str, ...] = ()  # the GPUs at the far ends of its faulty links
     possible_peers: tuple[str, ...] = ()  # the GPUs that a faulty link may lead to, if its far end is not known
@@ -55,7 +55,7 @@ class Tracking(Record, frozen=True):
     baseline: float = 0  # what a healthy GPU would show, in case its siblings come to fail too
     since_boot_seconds: float | None = None  # negative if it began in an earlier boot
     last_seen_boot_seconds: float = 0
-    has_come_back: bool = False
+    has_come_back: bool = False  # the fault is intermittent, so it must stay away for `health.window` to clear
     was_reset: bool = False  # or rebooted, since the fault was last seen
     predates_exporter: bool = False  # it was logged long before the log was first read, and so is only watched
     # Since the fault was last seen, and counting only readings that could have shown it:
@@ -65,7 +65,7 @@ class Tracking(Record, frozen=True):
     incident: int = 0  # while it drains a GPU, the number of that GPU's incident
     is_excused: bool = False  # the node, a job or another GPU caused it
     is_forgiven: bool = False  # `repeat_offender` was acknowledged during its incident
-    first_fault: FirstFault | None = None  # while it is worth a page, unless it still waits for its cause
+    first_fault: FirstFault | None = None  # set while it needs a critical alert, and is not waiting for its cause
 
     @property
     def counts_as_incident(self) -> bool:
@@ -162,13 +162,14 @@ class LineMark(Record, frozen=True):
 
 
 class Drain(Struct, frozen=True):
-    """One stretch in which the node has had findings that take it out of service, as `/health` gives it."""
+    """A period in which the node has had findings that take it out of service, as `/health` reports it."""
 
     id: str
     is_open: bool = True
     is_settled_by_reboot: bool = True  # each of its findings would end with a reboot, or show again after it
     may_have_been_reset: bool = False  # it has seen a reset or a reboot, or a pause in which one can be done by hand
-    # By GPU, or empty for the node: a fault that was not seen to clear was "silenced" or "acknowledged".
+    # The faults that were not seen to clear, by GPU address (empty for the node). The value is "acknowledged" if a
+    # person ended the fault, or "silenced" if it went away after a possible reset.
     untested: dict[str, str] = {}
 
 
@@ -176,7 +177,7 @@ class OpenDrain(Record, frozen=True):
     """The drain that is being counted. It stays open until the verdict is good."""
 
     finding: str  # the name of the one that began it
-    ended_by: EndedBy = "cleared"  # the most that any of its findings has needed so far
+    ended_by: EndedBy = "cleared"  # the biggest intervention that any of its findings has needed so far
     counted_at_seconds: float = 0
     counted_at_boot_seconds: float = 0
 
@@ -209,7 +210,7 @@ class State(Record, frozen=True, dict=True):
     totals: Totals = field(default_factory=Totals)
     clock_corrections: dict[int, float] = {}  # by incident: how far the wall clock was stepped after it began
     last_counted_line: LineMark | None = None  # for a log with no sequence numbers
-    # What earlier releases kept in its place: how often each line was counted, by its checksum. It is now left empty.
+    # Earlier releases saved this instead of `last_counted_line`: how often each line was counted, by its checksum.
     counted_lines: dict[str, int] | None = None
     paused_until_boot_seconds: float | None = None
     running_at_boot_seconds: float | None = None
@@ -236,7 +237,7 @@ class State(Record, frozen=True, dict=True):
 
 
 class Pending(Struct, frozen=True):
-    """A fault that is in view and would drain the node, but has not yet lasted long enough to open a finding."""
+    """A fault that is present and would drain the node, but has not yet lasted long enough to open a finding."""
 
     name: str
     gpu: str  # empty for the node as a whole
@@ -254,7 +255,7 @@ class Unread(NamedTuple):
 
 
 class Health(Record, frozen=True):
-    """The state as a Snapshot carries it, with whatever keeps it from being the whole truth."""
+    """The state as a Snapshot carries it, with the pending faults and failures that may make it incomplete."""
 
     state: State
     # Either of these makes the verdict unknown, unless a finding drains the node or the fault may be a glitch.
@@ -268,7 +269,7 @@ class Health(Record, frozen=True):
 
 
 class LogBatch(Record, frozen=True):
-    """The lines of the kernel log that one read gave, without most of those that are not a driver's."""
+    """The lines from one read of the kernel log. Most lines that are not from a driver are left out."""
 
     lines: tuple[bytes, ...] = ()
     is_backlog: bool = False  # they were there before the exporter started

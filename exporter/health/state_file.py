@@ -1,4 +1,4 @@
-"""The state file. Whatever is wrong with it or its disk, the daemon goes on from memory and says so."""
+"""Loads and saves the state file. If the file or its disk fails, the daemon continues from memory and reports it."""
 
 import os
 import time
@@ -47,6 +47,7 @@ class StateFile:
         return printable("; ".join(filter(None, (self._load_problem, self._save_problem))))
 
     def load(self, *, read_only: bool) -> State:
+        """Returns the saved state, or an empty state if there is none or it cannot be loaded."""
         self.may_write = not read_only
         try:
             with self.path.open("rb") as file:
@@ -94,5 +95,5 @@ class StateFile:
         except OSError as error:
             return self._leave_alone(f"it is damaged, and cannot be moved: {error.strerror}")
         self._load_problem = f"{self.path} was damaged ({why}), and has been set aside as {aside.name}"
-        # The exporter has run here before, so an old fault in the log is not from before its time.
+        # The exporter has run here before, so old faults in the log must not be treated as predating it.
         return State(STATE_VERSION, has_read_log=True)

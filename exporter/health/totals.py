@@ -1,7 +1,7 @@
 """Counts the findings that have ended, and the node's drains. The counts are saved, and never fall.
 
-A drain is counted from its first finding until the verdict is good again, which is as long as a scheduler keeps it. So
-a fault that shows after a reboot or a reset, while the verdict is still unknown, belongs to the same drain.
+A drain is counted from its first finding until the verdict is healthy again, which is how long a scheduler keeps the
+node drained. A fault that appears after a reboot or a reset, while the verdict is unknown, is part of the same drain.
 """
 
 from collections.abc import Iterable
@@ -64,7 +64,7 @@ def after_good_verdict(totals: Totals) -> Totals:
 
 
 def without_times(totals: Totals) -> Totals:
-    """Returns the totals without the figures that move with every reading during a drain."""
+    """Returns the totals without the values that change with every reading during a drain."""
     drain = totals.open_drain
     if drain:
         drain = OpenDrain(drain.finding, drain.ended_by)

@@ -39,9 +39,9 @@ SMALLEST_CLOCK_STEP_SECONDS = 60
 
 
 class Tracker:
-    """The node's health through one run of the exporter.
+    """Tracks the node's health through one run of the exporter.
 
-    A command is no daemon: it cannot wait for a second reading, so it believes the first.
+    With `is_daemon` False, as in a command that takes only one reading, that reading is enough to confirm a fault.
     """
 
     def __init__(self, saved: State, boot_id: str, config: Config, now: Moment, *, is_daemon: bool) -> None:
@@ -94,12 +94,12 @@ class Tracker:
         return self._events.add_totals(gpu, seen, now)
 
     def lost_gpus(self, bus: Mapping[str, BusDevice]) -> dict[str, Vendor]:
-        """Returns the GPUs that left the bus before this run, and that only the kernel log tells of."""
+        """Returns the GPUs that left the bus before this run, and that are known only from the kernel log."""
         if self._has_had_reading:
             return {}
         fallen = [gpu for gpu, event in self._events.waiting() if event in OFF_THE_BUS_EVENTS and gpu not in bus]
         vendors = {device.vendor for device in bus.values()}
-        # The line does not say whose GPU it was. Many such addresses are another machine's.
+        # The line does not name the vendor. If there are more such addresses than GPUs, the log is another machine's.
         return dict.fromkeys(fallen, vendors.pop()) if len(vendors) == 1 and len(set(fallen)) <= len(bus) else {}
 
     def apply_events(self, now: Moment) -> None:
@@ -164,10 +164,13 @@ class Tracker:
         inputs = NodeInput(config=self._config, path=self._path, snapshot=snapshot, trend=self._path_trend)
         self._ask(NODE_CONDITIONS, inputs, now)
         if self._awaits_cuda(snapshot, now):
-            self._unread.append(Unread("not yet confirmed: that CUDA starts"))
+            self._unread.append(Unread("it is not yet confirmed that CUDA starts"))
 
     def _judge_repeat_offenders(self, snapshot: Snapshot, now: Moment) -> None:
-        """Runs after the other rules, since it takes every GPU's findings to tell whose fault an incident is."""
+        """Runs `repeat_offender`.
+
+        It comes last, because every GPU's findings are needed to tell what caused an incident.
+        """
         if self.state.findings or self.state.entries:
             for gpu in snapshot.gpus:
                 own = incidents.incidents_of(self.state, gpu.address)
@@ -190,7 +193,7 @@ class Tracker:
         trend = self._path_trend
         if reading and trend.is_due(now.boot_seconds, spacing_seconds(config)):
             counters = dict(rails.counters_of(self._path))
-            # A port may spend days in a pod, and there is no saying when its counters grew meanwhile.
+            # A port may spend days in a pod, where it cannot be read, so it is not known when its counters grew.
             trend = trend.keeping(counters)
             self._path_trend = trend.counted(counters.items(), now.boot_seconds, config.health.window)
 
@@ -218,7 +221,7 @@ class Tracker:
     # An operator's commands
 
     def pause(self, seconds: float, now: Moment) -> None:
-        """Begins a pause. Of two pauses, the later end holds."""
+        """Begins a pause. If one is already in effect, the later end time applies."""
         self._findings.drains.record_possible_reset()
         self.apply_events(now)
         end = max(now.boot_seconds + seconds, self.state.paused_until_boot_seconds or 0)
@@ -248,7 +251,7 @@ class Tracker:
                 continue
             ended.append(finding)
             self._findings.acknowledge(finding, acked_by, now)
-            self._forget_signs(finding)
+            self._forget_past_readings(finding)
             if acked_by.is_false_alarm and (offender := self._unfounded_repeat_offender(finding.gpu)):
                 ended.append(offender)
                 self._findings.end(offender, "false_alarm", now, by_a_person=True)
@@ -267,7 +270,7 @@ class Tracker:
             return None
         return offender
 
-    def _forget_signs(self, finding: Finding) -> None:
+    def _forget_past_readings(self, finding: Finding) -> None:
         """Forgets the past readings that would open an acknowledged finding again at once."""
         rule, path, trends = RULES[finding.name], self._path, self._baseline.trends
         if rule is rdma_port_slow:

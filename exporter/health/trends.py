@@ -1,11 +1,11 @@
-"""How much the counters of a GPU, or of the data path, have grown lately."""
+"""Measures how much the counters of a GPU, or of the data path, have grown within `health.window`."""
 
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from exporter.core.gpu import Gpu, Link
 
-# NVIDIA's software slowdown only holds a GPU at its top operating temperature. Older drivers call it "thermal".
+# NVIDIA's software slowdown only keeps a GPU at its maximum operating temperature. Older drivers call it "thermal".
 SLOWDOWN_SIGNALS = {
     **dict.fromkeys(("thermal", "software_thermal"), "mild_thermal"),
     **dict.fromkeys(("hardware_thermal", "socket_thermal", "regulator_thermal", "memory_thermal"), "thermal"),
@@ -17,14 +17,14 @@ LINK_SIGNALS = {
     **dict.fromkeys(("replay", "crc", "receive", "integrity"), "link_errors"),
 }
 BUCKETS = 60
-# Older drivers say only whether a slowdown holds now, which is taken to stand for no longer than this.
+# Older drivers report only whether a slowdown is active now. One such reading counts for at most this long.
 LONGEST_SAMPLE_SECONDS = 30
-Part = tuple[str, str]  # a signal, and the part that it is about
-Key = tuple[str, str, str]  # the same, and which counter of that part
+Part = tuple[str, str]  # a signal, such as "link_errors", and the block, link or port that it is about
+Key = tuple[str, str, str]  # a signal, a part, and the name of one of that part's counters
 
 
 class SmoothedCounter(NamedTuple):
-    """A counter, taken as the middle one of its last three readings, so that a single spike or dip is no growth."""
+    """A counter smoothed to the median of its last three readings, so that a single spike or dip is not growth."""
 
     older: float
     old: float
@@ -32,10 +32,10 @@ class SmoothedCounter(NamedTuple):
     highest: float
 
     def after(self, reading: float) -> tuple["SmoothedCounter", float]:
-        """The counter after one more reading, and its growth. A return to an earlier count is none."""
+        """Returns the counter after one more reading, and its growth. Recovering from a dip is not growth."""
         value = sorted((self.older, self.old, reading))[1]
         if self.older < self.old < reading:
-            # One that keeps rising is believed at once, as far as its last step bears it out.
+            # A counter that keeps rising counts at once, but by no more than its previous step.
             value = min(reading, 2 * self.old - self.older)
         growth = value - self.highest if value >= self.highest else max(value - self.value, 0)
         return SmoothedCounter(self.old, reading, value, max(value, self.highest)), growth
@@ -50,10 +50,14 @@ class Trend(NamedTuple):
     link_errors: tuple[dict[int, dict[str, int]], ...] = ()  # by port, in each of the last two readings
 
     def is_due(self, now: float, spacing_seconds: float) -> bool:
-        """Returns True if a reading is late enough to be counted. Counting each request's would confirm a spike."""
+        """Returns True if enough time has passed to count another reading.
+
+        If every scrape counted, two scrapes close together could confirm a spike.
+        """
         return self.last_at is None or now - self.last_at >= spacing_seconds
 
     def after_reading(self, gpu: Gpu, now: float, window_seconds: float) -> "Trend":
+        """Returns the trend with one more reading of a GPU's counters and slowdowns."""
         slowdowns = [
             (SLOWDOWN_SIGNALS[reason], reason)
             for reason, active in gpu.throttle_active.items()
@@ -74,9 +78,10 @@ class Trend(NamedTuple):
     def counted(
         self, readings: Iterable[tuple[Key, float]], now: float, window_seconds: float, conditions: Iterable[Part] = ()
     ) -> "Trend":
-        """The trend after one more reading. After a long gap there is no saying when any growth happened.
+        """Returns the trend with one more reading of these counters.
 
-        Each of `conditions` holds now, and grows by the seconds since the last reading.
+        After a gap longer than the window, the counters start again, because it is not known when they grew. Each of
+        `conditions` is active now, and grows by the seconds since the last reading.
         """
         gap = self._gap(now, window_seconds)
         counters = {} if gap is None else dict(self.counters)
@@ -98,7 +103,7 @@ class Trend(NamedTuple):
         return Trend(counters, tuple(buckets), now)
 
     def largest(self, signal: str) -> tuple[str, float]:
-        """The part for which the signal has grown most within the window, and by how much."""
+        """Returns the part for which the signal has grown most within the window, and by how much."""
         totals = self.growth(signal) if self.buckets else None
         return max(totals.items(), key=lambda item: item[1]) if totals else ("", 0)
 
@@ -112,10 +117,11 @@ class Trend(NamedTuple):
         return totals
 
     def keeping(self, keys: Container[Key]) -> "Trend":
-        """Any other counter begins afresh when it is next read."""
+        """Returns the trend with only these counters. Any other starts again when it is next read."""
         return self._replace(counters={key: counter for key, counter in self.counters.items() if key in keys})
 
     def without(self, signals: tuple[str, ...]) -> "Trend":
+        """Returns the trend without the recorded growth of these signals."""
         buckets = (
             (began, {part: amount for part, amount in growth.items() if part[0] not in signals})
             for began, growth in self.buckets

@@ -1,4 +1,4 @@
-"""The one verdict that the findings add up to."""
+"""Combines the node's findings into one verdict: an action, and the reason for it."""
 
 from typing import Literal
 
@@ -18,7 +18,10 @@ STALE_INTERVALS = 3
 
 
 class Verdict(Struct):
-    """Whether a job can run here. `blind` is a node that can be called neither healthy nor sick."""
+    """Whether jobs can run on this node, and why.
+
+    The state `blind` means that the verdict is unknown, because something that it needs could not be read or confirmed.
+    """
 
     state: Literal["current", "blind", "paused", "stale"]
     action: Action
@@ -26,7 +29,7 @@ class Verdict(Struct):
 
 
 def open_findings(snapshot: Snapshot) -> list[Finding]:
-    """Returns the open findings, causes first. There are none while paused, so that maintenance wakes nobody."""
+    """Returns the open findings, causes first. It returns none during a pause, so that maintenance raises no alerts."""
     return causes_first(unordered_findings(snapshot))
 
 
@@ -39,7 +42,7 @@ def unordered_findings(snapshot: Snapshot) -> list[Finding]:
 
 
 def action_for(gpu: GpuStatus, snapshot: Snapshot) -> Action | None:
-    """Returns what the GPU's worst finding calls for, or None if that is not known."""
+    """Returns the action of the GPU's most severe finding, or None if the GPU's health is unknown."""
     health, findings = snapshot.find(Health), []
     if health and not snapshot.paused_until_seconds:
         findings = health.state.findings_by_gpu.get(gpu.address, [])
@@ -69,17 +72,18 @@ def describe(finding: Finding) -> str:
 
 
 def describe_with_owners(finding: Finding, owners: str) -> str:
-    return f"{describe(finding)}. On it: {owners}" if owners else describe(finding)
+    return f"{describe(finding)}. In use by: {owners}" if owners else describe(finding)
 
 
 def verdict_of(snapshot: Snapshot, config: Config, now: Moment) -> Verdict:
+    """Returns the node's verdict: the most severe action, with the likeliest cause as its reason."""
     findings, age = open_findings(snapshot), now.boot_seconds - snapshot.taken_at.boot_seconds
     action = worst(*(finding.action for finding in findings))
     if snapshot.paused_until_seconds:
         return Verdict("paused", "none", f"paused until {time_in_words(snapshot.paused_until_seconds)}")
     if age > STALE_INTERVALS * config.sampling.idle_interval + config.sampling.deadline + config.doctor.deadline:
         return Verdict("stale", "none", f"the last reading is {age:.0f} s old")
-    if not takes_out_of_service(action) and (why := _why_blind(snapshot)):
+    if not takes_out_of_service(action) and (why := _why_unknown(snapshot)):
         return Verdict("blind", action, why)
     if not findings:
         limit = "" if config.health.read_kernel_log else ", but the kernel log is not read"
@@ -87,12 +91,12 @@ def verdict_of(snapshot: Snapshot, config: Config, now: Moment) -> Verdict:
     more = f" (and {len(findings) - 1} more)" if len(findings) > 1 else ""
     owners = owners_in_words(ownership(snapshot, config), findings[0].gpu)
     reason = f"{findings[0].name}: {describe_with_owners(findings[0], owners)}{more}"
-    if findings[0].tracking.is_effect and (silent := _silent_gpu(snapshot, findings[0])) and silent.failure:
-        reason = f"GPU {silent.address} gives no reading: {explain(silent.failure)}. After it, {reason}"
+    if findings[0].tracking.is_effect and (silent := _unreadable_gpu(snapshot, findings[0])) and silent.failure:
+        reason = f"GPU {silent.address} cannot be read: {explain(silent.failure)}. This may have caused {reason}"
     return Verdict("current", action, reason)
 
 
-def _why_blind(snapshot: Snapshot) -> str:
+def _why_unknown(snapshot: Snapshot) -> str:
     """Returns why the node cannot be called healthy, or an empty string if it can."""
     if failures := [gpu.failure for gpu in snapshot.gpus if gpu.failure and not gpu.late_reading]:
         return f"{len(failures)} of {len(snapshot.gpus)} GPUs cannot be read: {explain(failures[0])}"
@@ -117,8 +121,11 @@ def _why_blind(snapshot: Snapshot) -> str:
     return ""
 
 
-def _silent_gpu(snapshot: Snapshot, effect: Finding) -> GpuStatus | None:
-    """Returns another GPU that has failed and has no finding yet. It is the likely cause of what its peers show."""
+def _unreadable_gpu(snapshot: Snapshot, effect: Finding) -> GpuStatus | None:
+    """Returns another GPU that used to be readable and now fails, if there is one.
+
+    It is the likely cause of `effect`, even before it has a finding of its own.
+    """
     health = snapshot.find(Health)
     was_read = {address for address, gpu in health.state.gpus.items() if gpu.identity.model} if health else set()
     silent = (gpu for gpu in snapshot.gpus if gpu.failure and gpu.failure.origin == "target" and not gpu.late_reading)

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from exporter.base.clock import Moment
 from exporter.config import Config
 from exporter.core.report import Report
-from exporter.health.causes import RELOAD, UNPAGED_PREFIXES, causes_first
+from exporter.health.causes import NO_CRITICAL_ALERT_PREFIXES, RELOAD, causes_first
 from exporter.health.history import REPEAT_OFFENDER, all_entries
 from exporter.health.incidents import incidents_of
 from exporter.health.nvlink_faults import may_be_of_nvlink_domain
 from exporter.health.rules import RULES
 from exporter.health.rules.driver import cuda_unusable, fabric_not_joined, last_cuda_state
-from exporter.health.rules.links import GPUS_OF_A_WHOLE_MESH
+from exporter.health.rules.links import GPUS_OF_A_FULL_MESH
 from exporter.health.rules.repeats import repeated_incidents
 from exporter.health.rules.shared import LET_THE_JOB_FINISH
 from exporter.health.state import Entry, Finding, Health, State
@@ -33,7 +33,7 @@ FALSE_MESSAGES = {
 }
 READY_MESSAGE = f"{NEEDS_REBOOT} and {NEEDS_REPLACEMENT} are both False"
 # Cooling, power, a network switch or the NVLink fabric's manager can give these findings to many nodes at once.
-SHARED_PREFIXES = (*UNPAGED_PREFIXES, "fabric_")
+SHARED_PREFIXES = (*NO_CRITICAL_ALERT_PREFIXES, "fabric_")
 # Returns the line that `health` prints for a verdict that drains the node or is unknown.
 VerdictLine = Callable[[Verdict], str]
 
@@ -127,7 +127,7 @@ def _lets_the_job_finish(finding: Finding) -> bool:
 def _may_be_shared(finding: Finding | Entry, state: State) -> bool:
     """Returns True for a fault that many nodes can have at once, such as a switch outage or a driver mismatch."""
     # A board of eight GPUs has its own NVLink switches, even if the driver names a domain for it.
-    may_be_in_a_rack = len(state.gpus) < GPUS_OF_A_WHOLE_MESH
+    may_be_in_a_rack = len(state.gpus) < GPUS_OF_A_FULL_MESH
     if may_be_in_a_rack and finding.name != REPEAT_OFFENDER and may_be_of_nvlink_domain(finding, state):
         return True
     if finding.name == cuda_unusable.name:

@@ -106,13 +106,13 @@ def test_a_row_tells_zero_from_unknown_and_from_none(show, changes, cells):
 
 def test_a_hung_gpu_says_so_and_shows_no_late_value(show):
     lines = show(gpu_with(None, failure=Failure("timeout"), late_reading=BUSY))
-    assert row_of(lines) == "3 0000:3a:00.0 5 no reading: timeout ?"
+    assert row_of(lines) == "3 0000:3a:00.0 5 cannot be read: timeout ?"
 
 
 def test_a_gpu_that_was_never_read_has_no_index(show):
     lines = show(GpuStatus("0000:3a:00.0", "nvidia", Identity(), failure=Failure("no_driver")))
     assert lines[1].startswith("UNKNOWN: 1 of 1 GPUs cannot be read")
-    assert row_of(lines) == "? 0000:3a:00.0 - no reading: no driver ?"
+    assert row_of(lines) == "? 0000:3a:00.0 - cannot be read: no driver ?"
 
 
 def test_a_pause(show):

@@ -25,7 +25,7 @@ NVIDIA_CONDITIONS = {
     "link_recovering": (field("NVLINK_ERROR_DL_RECOVERY", 1, scope=4), "watch", "NVLink 4"),
     "fabric_unhealthy": ({"GpuFabricInfo": (3, 0, 2, 3)}, "drain", "unhealthy"),
     "fabric_not_joined": ({"GpuFabricInfo": (2, 0, 0, 3)}, "watch", "in progress"),
-    "pcie_narrow": ({"CurrPcieLinkWidth": 8}, "drain", "x8, and 14 of its siblings are x16"),
+    "pcie_narrow": ({"CurrPcieLinkWidth": 8}, "drain", "x8, while 14 other GPUs have x16"),
     "pcie_replays_rising": (field("PCIE_REPLAY_COUNTER", 9 + 80, UINT), "watch", "80 PCIe replays"),
     "thermal_slowdown": (field(270, 5 * 10**9), "drain", "hardware_thermal"),
     "power_brake": (field(271, 5 * 10**9), "drain", "power_brake"),

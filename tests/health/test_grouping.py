@@ -46,7 +46,7 @@ def test_an_xid_79_and_all_that_follows_are_one_incident():
     assert incident.next_step == "Drain the node and reboot it. If this comes back, reseat or replace the GPU."
     assert len(incident.findings) == len(node.findings()) == 2 + 7 * 3
     assert len(incident.effects) == 4
-    assert "GPUs 0-2, 4-7: the driver asks for reboot_node [recovery_action]" in incident.effects
+    assert "GPUs 0-2, 4-7: the driver requests a reboot of the node [recovery_action]" in incident.effects
 
 
 def test_findings_with_no_readings_name_each_gpu_by_its_address():
@@ -81,7 +81,7 @@ def test_both_ends_of_a_link_are_one_incident_and_another_link_or_a_memory_error
     assert memory.cause == f"{name(1)} has uncorrectable memory errors"
     assert first.cause == f"The XGMI link between {name(1)} and {name(2)} is down"
     assert second.suspect_link == [address_of(4), address_of(7)]
-    assert "The link is the suspect" in first.next_step
+    assert "The link itself is the likely cause" in first.next_step
 
 
 def test_two_xgmi_ports_whose_peers_are_not_known_are_one_link():

@@ -5,7 +5,7 @@
     - read: 2
     - fail: {gpu: 3, reason: timeout, call: gpu_metrics}
     - read
-    - expect: {verdict: drain, findings: {link_down: [0, 1, 2], gpu_slow: 3}, reason: "GPU 0000:40:00.0 gives no reading"}
+    - expect: {verdict: drain, findings: {link_down: [0, 1, 2], gpu_slow: 3}, reason: "GPU 0000:40:00.0 cannot be read"}
     - wait: 2m
     - expect:
         verdict: drain

@@ -31,7 +31,7 @@
     - wait: 1h
     - cuda: compat_not_supported
     - wait: 1h
-    - expect: {verdict: unknown, reason: "whether CUDA starts is not known: compat_not_supported"}
+    - expect: {verdict: unknown, reason: "it is not known whether CUDA starts: compat_not_supported"}
     - cuda: driver_mismatch
     - wait: 90s
     - expect: {verdict: reboot, findings: {cuda_unusable: node}}

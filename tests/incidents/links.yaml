@@ -67,7 +67,7 @@
   timeline:
     - set: {gpu: 1, pcie_width_lanes: 8}
     - read: 2
-    - expect: {verdict: drain, findings: {pcie_narrow: 1}, reason: "x8, and 3 of its siblings are x16"}
+    - expect: {verdict: drain, findings: {pcie_narrow: 1}, reason: "x8, while 3 other GPUs have x16"}
     - set: {gpu: 1, pcie_width_lanes: 16}
     - reboot
     - read: 2

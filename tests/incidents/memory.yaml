@@ -148,7 +148,7 @@
     - read: 4
     - expect: {verdict: reset, findings: {ecc_uncorrectable: 0}}
 
-- name: NVIDIA's own limits for a return
+- name: NVIDIA's own RMA thresholds
   timeline:
     - set: {gpu: 0, sram_threshold_exceeded: true}
     - set: {gpu: 1, memory_unrepairable: true}

@@ -93,7 +93,7 @@
   timeline:
     - path: {at: rail1, gigatransfers: 16}
     - read: 2
-    - expect: {verdict: watch, findings: {pcie_path_slow: node}, reason: "mlx5_1 (0000:21:00.0) runs at 16 GT/s, and others at 32"}
+    - expect: {verdict: watch, findings: {pcie_path_slow: node}, reason: "mlx5_1 (0000:21:00.0) runs at 16 GT/s, while others run at 32"}
     - path: {at: rail1, gigatransfers: 32}
     - read: 2
     - expect: healthy

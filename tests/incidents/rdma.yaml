@@ -276,7 +276,7 @@
     - expect: {verdict: watch, findings: {rdma_other_port_down: node}, reason: mlx5_3}
     - config: {health: {expected_rdma_ports: 8}}
     - wait: 2m
-    - expect: {verdict: drain, findings: {rdma_port_down: node, rdma_other_port_down: node}, reason: "4 of 8 RDMA rails have ever been up, and not mlx5_1"}
+    - expect: {verdict: drain, findings: {rdma_port_down: node, rdma_other_port_down: node}, reason: "4 of 8 RDMA rails have ever been up (never up: mlx5_1"}
     - path: {at: rails, up: true}
     - wait: 2m
     - expect: healthy
@@ -288,7 +288,7 @@
     - read
     - expect: healthy
     - read
-    - expect: &slow {verdict: drain, findings: {rdma_port_slow: node}, reason: "mlx5_3 (0000:41:00.0) runs at 200 Gb/s, and not 400"}
+    - expect: &slow {verdict: drain, findings: {rdma_port_slow: node}, reason: "mlx5_3 (0000:41:00.0) runs at 200 Gb/s instead of 400"}
     - path: {at: rails, gigabits: 200}
     - reboot
     - wait: 1h

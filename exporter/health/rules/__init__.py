@@ -1,4 +1,4 @@
-"""Every rule. docs/reference/findings.md is generated from them."""
+"""Lists every rule. docs/reference/findings.md is generated from the rules' docstrings and next steps."""
 
 from exporter.health.rule import ConditionRule, EventRule
 from exporter.health.rules import driver, links, logged, memory, nvswitch, pcie, presence, rdma, repeats, slowdown

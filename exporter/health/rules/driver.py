@@ -1,4 +1,4 @@
-"""What NVIDIA's driver asks for, and whether CUDA and the NVLink fabric come up."""
+"""Rules for the recovery that NVIDIA's driver requests, and for whether CUDA and the NVLink fabric start."""
 
 from exporter.base.actions import ACTIONS, Action
 from exporter.config import Config
@@ -14,11 +14,24 @@ REQUESTS: dict[str, tuple[Action, str]] = {
     # The driver asks for this after an error that it has contained, so other work on the GPU is safe.
     "drain_and_reset": ("reset", RESET_AFTER_THE_JOB),
     **dict.fromkeys(("reboot_node", "reboot_system"), ("reboot", "Drain the node and reboot it.")),
-    # A healthy Blackwell asks for this while a change of link mode waits.
-    "drain_p2p": ("watch", "The driver ends this by itself, once peer-to-peer traffic has stopped."),
-    "recover_imex_domain": ("watch", "The GPU is sound. Recover the IMEX domain: restart nvidia-imex on its nodes."),
+    # A healthy Blackwell GPU requests this while a change of link mode is pending.
+    "drain_p2p": ("watch", "No action is needed. The driver clears this once peer-to-peer traffic has stopped."),
+    "recover_imex_domain": (
+        "watch",
+        "The GPU itself is healthy. To recover the IMEX domain, restart nvidia-imex on its nodes.",
+    ),
 }
-# Any failure of cuInit drains the node. These also say what will fix it.
+REQUESTS_IN_WORDS = {
+    "reset_gpu": "a GPU reset",
+    "reset_bus": "a reset of the PCI bus",
+    "drain_and_reset": "a GPU reset once the running work has finished",
+    "reboot_node": "a reboot of the node",
+    "reboot_system": "a reboot of the system",
+    "drain_p2p": "that peer-to-peer traffic be stopped",
+    "recover_imex_domain": "a recovery of the IMEX domain",
+    "other": "a recovery that this exporter does not recognise",
+}
+# Any failure of cuInit drains the node. For these statuses, the fix is also known.
 CUDA_ACTIONS: dict[str, Action] = {
     "driver_mismatch": "reboot",
     "ecc_uncorrectable": "reset",
@@ -33,7 +46,7 @@ def last_cuda_state(snapshot: Snapshot, config: Config) -> CudaState | None:
         return cuda_state(start, snapshot)
     if config.doctor.cuda_init and any(gpu.vendor == "nvidia" for gpu in snapshot.gpus):
         return None
-    return CudaState("starts")  # as far as anything will show
+    return CudaState("starts")  # cuInit is never tried here, so assume that it works
 
 
 def _any_gpu_waits_for_the_fabric(inputs: NodeInput) -> bool:
@@ -50,11 +63,14 @@ def _fails_for_the_fabric(inputs: NodeInput, cuda: CudaState) -> bool:
 @condition(
     "drain",
     "clears",
-    "Do as the driver asks. nvidia-smi -q shows it as the GPU recovery action.",
+    "Carry out the recovery that the driver requests. nvidia-smi -q shows it under GPU Recovery Action.",
     needs=("recovery_action",),
 )
 def recovery_action(inputs: GpuInput) -> Answer:
-    """NVIDIA's driver asks for a recovery. The action follows the request: `watch`, `drain`, `reset` or `reboot`."""
+    """NVIDIA's driver requests a recovery, such as a GPU reset or a reboot.
+
+    The action is `watch`, `drain`, `reset` or `reboot`, depending on the request.
+    """
     if inputs.gpu.failure and inputs.gpu.failure.reason == "reset_required":
         asked: str | None = "reset_gpu"
     elif (gpu := inputs.reading()) and not failed_to_read(inputs, "recovery_action"):
@@ -64,21 +80,24 @@ def recovery_action(inputs: GpuInput) -> Answer:
     if asked is None or asked == "none":
         return HEALTHY
     action, next_step = REQUESTS.get(asked, ("drain", ""))
-    return Fault(f"the driver asks for {asked}", ACTIONS.index(action), action, next_step, is_effect=True)
+    request = REQUESTS_IN_WORDS.get(asked, f"the recovery action {asked}")
+    return Fault(f"the driver requests {request}", ACTIONS.index(action), action, next_step, is_effect=True)
 
 
 @condition(
     "drain",
     "clears",
-    "Drain the node and reboot it. If jobs do run, look for another libcuda in the exporter's own library path.",
+    "Drain the node and reboot it. If jobs can use CUDA, check whether the exporter's library path contains a "
+    "different libcuda.",
     opens="sustained",
     threshold_of="gpu_unresponsive",
 )
 def cuda_unusable(inputs: NodeInput) -> Answer:
-    """`cuInit` has kept failing, crashing or hanging for the threshold of `gpu_unresponsive`, while the GPUs read.
+    """CUDA cannot start on this node, although its GPUs can be read.
 
-    This finding is the node's. It is `reboot` if libcuda and the kernel module differ, and `reset` for an uncorrectable
-    error. [Doctor](../guides/doctor.md#the-cuda-driver) lists the failures that do not count.
+    `cuInit` has failed, crashed or hung for as long as the threshold of `gpu_unresponsive`. The action is `reboot` if
+    libcuda and the kernel module have different versions, and `reset` after an uncorrectable error. Failures that are
+    caused by the exporter's own setup do not count, and [doctor](../guides/doctor.md) reports them.
     """
     if (cuda := last_cuda_state(inputs.snapshot, inputs.config)) is None:
         return UNKNOWN
@@ -87,8 +106,8 @@ def cuda_unusable(inputs: NodeInput) -> Answer:
     if cuda.outcome == "absent":
         return UNKNOWN if inputs.finding else HEALTHY
     if cuda.outcome == "unknown":
-        return Unread(f"whether CUDA starts is not known: {cuda.why}")
-    # Other findings judge the fabric and a GPU that fails. One that is not listed may be an unused display.
+        return Unread(f"it is not known whether CUDA starts: {cuda.why}")
+    # Other rules cover the fabric and failed GPUs. A GPU that the driver does not list may be an unused display card.
     failures = [gpu.failure for gpu in inputs.snapshot.gpus if gpu.failure and gpu.vendor == "nvidia"]
     if _fails_for_the_fabric(inputs, cuda) or any(failure.reason != "not_found" for failure in failures):
         return UNKNOWN
@@ -106,16 +125,19 @@ def cuda_unusable(inputs: NodeInput) -> Answer:
     needs=("fabric",),
 )
 def fabric_unhealthy(inputs: GpuInput) -> Answer:
-    """The GPU failed to join the NVLink fabric, or the fabric is unhealthy. Limited capacity is only watched."""
+    """The GPU failed to join the NVLink fabric, or reports that the fabric is unhealthy.
+
+    If the fabric only has limited capacity, the action is `watch`.
+    """
     if (gpu := inputs.reading()) is None or failed_to_read(inputs, "fabric"):
         return UNKNOWN
     if gpu.fabric_state == "failed":
-        return Fault("the fabric is not joined", 2, is_effect=True)
+        return Fault("it failed to join the NVLink fabric", 2, is_effect=True)
     if gpu.fabric_health == "unhealthy":
-        return Fault("the fabric is unhealthy", 2, is_effect=True)
+        return Fault("the NVLink fabric is unhealthy", 2, is_effect=True)
     if gpu.fabric_state in WAITING:
         return UNKNOWN
-    return Fault("the fabric has limited capacity", 1, "watch") if gpu.fabric_health == "limited" else HEALTHY
+    return Fault("the NVLink fabric has limited capacity", 1, "watch") if gpu.fabric_health == "limited" else HEALTHY
 
 
 @condition(
@@ -127,7 +149,10 @@ def fabric_unhealthy(inputs: GpuInput) -> Answer:
     opens="sustained",
 )
 def fabric_not_joined(inputs: GpuInput) -> Answer:
-    """The GPU has waited this many seconds to join the NVLink fabric. It is `drain` if `cuInit` fails for that."""
+    """The GPU has waited longer than the threshold, in seconds, to join the NVLink fabric.
+
+    If `cuInit` fails as a result, the action is `drain`.
+    """
     if (gpu := inputs.reading()) is None or failed_to_read(inputs, "fabric"):
         return UNKNOWN
     if inputs.gpu.vendor != "nvidia":
@@ -139,7 +164,7 @@ def fabric_not_joined(inputs: GpuInput) -> Answer:
     if inputs.is_draining and (cuda is None or cuda.outcome in ("unknown", "fails")):
         return UNKNOWN
     if is_waiting:
-        return Fault(f"joining the fabric is {gpu.fabric_state}".replace("_", " "))
+        return Fault(f"it has not joined the NVLink fabric (state: {gpu.fabric_state})".replace("_", " "))
     return UNKNOWN if cuda is None and not inputs.finding else HEALTHY
 
 

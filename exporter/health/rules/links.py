@@ -1,4 +1,4 @@
-"""XGMI, NVLink, C2C and PCIe."""
+"""Rules for a GPU's own links: XGMI, NVLink, C2C and PCIe."""
 
 import re
 from collections.abc import Iterable
@@ -8,18 +8,18 @@ from exporter.core.gpu import Gpu, Link
 from exporter.data_path.readings import DataPath
 from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, GpuInput, condition
 from exporter.health.rules.memory import RELOAD_AMDGPU, uncorrected
-from exporter.health.rules.shared import LET_THE_JOB_FINISH, failed_to_read, grown
+from exporter.health.rules.shared import LET_THE_JOB_FINISH, failed_to_read, judge_growth
 from exporter.health.state import Unread
 
 LINK_REPAIR = (
     "Drain the node and run gpunode-exporter reset --all. If this comes back, have the modules reseated or the "
     "baseboard checked."
 )
-LINK_WATCH = "See whether it goes on. A link's errors often rise for days before it fails."
+LINK_WATCH = "Watch whether the errors continue. A link's errors often rise for days before it fails."
 # Cards whose links need a bridge, which may or may not be fitted. A "GB200 NVL" is wired to its rack.
 BRIDGED_MODELS = re.compile(r"PCIE|(?<!GB\d00 )NVL\b|RTX|QUADRO|TITAN|\bA[34]0\b", re.IGNORECASE)
 AMPERE = (8, 0)
-GPUS_OF_A_WHOLE_MESH = 8
+GPUS_OF_A_FULL_MESH = 8
 
 
 def links_up(gpu: Gpu) -> int:
@@ -28,17 +28,20 @@ def links_up(gpu: Gpu) -> int:
 
 @condition("drain", "clears", LINK_REPAIR, needs=("links", "link_state", "table"))
 def link_down(inputs: GpuInput) -> Answer:
-    """A wired XGMI port is down; or the GPU has fewer links up than it had, or than its siblings have."""
+    """A connected XGMI port is down, or the GPU has fewer XGMI links or NVLinks up than expected.
+
+    The expected number comes from the GPU's earlier readings, and from the node's other GPUs of the same model.
+    """
     if (gpu := inputs.reading()) is None or (gpu.mig_enabled and inputs.finding):
         return UNKNOWN
     is_xgmi = inputs.gpu.vendor == "amd"
     down = [link for link in gpu.links if link.up is False]
-    # A link whose state was not read may be up. A GPU that cannot say how many it has may have them all.
+    # A link whose state was not read may be up. If the links cannot be counted, only those reported as down count.
     unread = sum(link.up is None for link in gpu.links)
     is_uncounted = (
         "links" in gpu.gaps or failed_to_read(inputs, "link_state", "table") or (is_xgmi and "link_state" in gpu.gaps)
     )
-    should_be_up = _xgmi_links_due(inputs, gpu) if is_xgmi else _nvlinks_due(inputs, gpu)
+    should_be_up = _expected_xgmi_links(inputs, gpu) if is_xgmi else _expected_nvlinks(inputs, gpu)
     missing = should_be_up - links_up(gpu) - unread
     if is_uncounted:
         missing = min(missing, len(down))
@@ -66,7 +69,10 @@ def _leads_to_mig(inputs: GpuInput, port: int) -> bool:
 
 
 def _with_peers(answer: Answer, inputs: GpuInput, ports: list[int]) -> Answer:
-    """Returns the answer with the GPUs at the far ends of these ports. Without ports, any link may be the one."""
+    """Returns the answer with the GPUs at the far ends of these ports added.
+
+    If `ports` is empty, the faulty link is not known, so every peer is added as a possible one.
+    """
     if not isinstance(answer, Fault):
         return answer
     known = inputs.past.link_peers
@@ -87,10 +93,10 @@ def _links_up_of(addresses: Iterable[str], inputs: GpuInput) -> Iterable[int]:
     return map(inputs.snapshot.links_up.__getitem__, addresses)
 
 
-def _xgmi_links_due(inputs: GpuInput, gpu: Gpu) -> int:
+def _expected_xgmi_links(inputs: GpuInput, gpu: Gpu) -> int:
     """Returns how many XGMI links should be up.
 
-    A link that never trained can be left out of the driver's map, and shows only against the rest of the hive.
+    A link that never trained can be left out of the driver's map, so the other GPUs' counts are used too.
     """
     if "table" in gpu.gaps or (gpu.links and all(link.up is None for link in gpu.links)):
         return 0
@@ -99,7 +105,7 @@ def _xgmi_links_due(inputs: GpuInput, gpu: Gpu) -> int:
     return max(len(gpu.links), inputs.past.most_links_up, most_siblings_have, int(inputs.baseline))
 
 
-def _nvlinks_due(inputs: GpuInput, gpu: Gpu) -> int:
+def _expected_nvlinks(inputs: GpuInput, gpu: Gpu) -> int:
     """Returns how many NVLinks should be up.
 
     Links are idle by design on a card with no bridge, on a lone GPU in a virtual machine, and under MIG.
@@ -111,13 +117,13 @@ def _nvlinks_due(inputs: GpuInput, gpu: Gpu) -> int:
     needs_bridge = BRIDGED_MODELS.search(gpu.identity.model)
     if needs_bridge and not links_up(gpu):
         return own_past
-    # Before Ampere, only a whole board gives every GPU the same number of links. Those that leave a part are idle.
+    # Before Ampere, only a full board gives every GPU the same number of links. On part of a board, some are idle.
     is_mesh = peers and (gpu.identity.compute_capability or AMPERE) < AMPERE
-    if is_mesh and (needs_bridge or len(siblings) + 1 < GPUS_OF_A_WHOLE_MESH):
+    if is_mesh and (needs_bridge or len(siblings) + 1 < GPUS_OF_A_FULL_MESH):
         return own_past
     has_switch = not peers and links_up(gpu)
     if not has_switch and any(other.mig_enabled for other in inputs.remembered.values()):
-        # MIG takes links from its own peers alone, so only GPUs of the same group can be compared.
+        # MIG disables links only on the GPU's direct peers, so compare only GPUs that are linked to each other.
         siblings = {address: other for address, other in siblings.items() if address in peers or not peers}
     return max([own_past, *_links_up_of(siblings, inputs)])
 
@@ -130,7 +136,7 @@ def _idle_for_mig(inputs: GpuInput, gpu: Gpu) -> int:
 
 @condition("drain", "clears after reset", RELOAD_AMDGPU, needs=("ecc",))
 def xgmi_uncorrectable(inputs: GpuInput) -> Answer:
-    """An uncorrectable XGMI error since the driver loaded."""
+    """The GPU has had an uncorrectable XGMI error since the driver loaded."""
     if inputs.gpu.vendor != "amd":
         return HEALTHY
     return _with_peers(uncorrected(inputs, xgmi=True), inputs, [])
@@ -138,25 +144,25 @@ def xgmi_uncorrectable(inputs: GpuInput) -> Answer:
 
 @condition("watch", "quiet", LINK_WATCH, 10, signals=("xgmi_corrected",), opens="at once")
 def xgmi_corrected_rising(inputs: GpuInput) -> Answer:
-    """This many corrected XGMI errors within `health.window`."""
-    return _with_peers(grown(inputs, "xgmi_corrected", "corrected XGMI errors", "ecc"), inputs, [])
+    """The GPU's count of corrected XGMI errors rose by at least the threshold within `health.window`."""
+    return _with_peers(judge_growth(inputs, "xgmi_corrected", "corrected XGMI errors", "ecc"), inputs, [])
 
 
 @condition("watch", "quiet", LINK_WATCH, 100, signals=("link_errors",), opens="at once")
 def link_errors_rising(inputs: GpuInput) -> Answer:
-    """This many replay, CRC, receive or integrity errors on one NVLink within `health.window`."""
-    return _grown_on_nvlink(inputs, "link_errors", "errors on NVLink {part}")
+    """One NVLink's replay, CRC, receive and integrity errors rose by at least the threshold within `health.window`."""
+    return _judge_nvlink_growth(inputs, "link_errors", "errors on NVLink {part}")
 
 
 @condition("watch", "quiet", LINK_WATCH, 1, signals=("link_recoveries",), opens="at once")
 def link_recovering(inputs: GpuInput) -> Answer:
-    """This many recoveries of one NVLink within `health.window`."""
-    return _grown_on_nvlink(inputs, "link_recoveries", "recoveries of NVLink {part}")
+    """One NVLink's count of recoveries rose by at least the threshold within `health.window`."""
+    return _judge_nvlink_growth(inputs, "link_recoveries", "recoveries of NVLink {part}")
 
 
 @condition("watch", "clears", LINK_WATCH, 1e-12)
 def link_bit_errors(inputs: GpuInput) -> Answer:
-    """The effective bit error rate of one of its NVLinks is above this."""
+    """The effective bit error rate of one of the GPU's NVLinks is above the threshold."""
     if (gpu := inputs.reading()) is None or failed_to_read(inputs, "link_bit_errors", "links", "link_state"):
         return UNKNOWN
     rate = gpu.worst_link_bit_error_ratio
@@ -167,13 +173,13 @@ def link_bit_errors(inputs: GpuInput) -> Answer:
 
 @condition("watch", "quiet", LINK_WATCH, 100, signals=("c2c_errors",), opens="at once")
 def c2c_errors_rising(inputs: GpuInput) -> Answer:
-    """This many errors of one kind on the C2C links to its Grace CPU within `health.window`."""
-    return grown(inputs, "c2c_errors", "C2C errors ({part})", "c2c_errors")
+    """Errors of one kind on the C2C links to the Grace CPU rose by at least the threshold within `health.window`."""
+    return judge_growth(inputs, "c2c_errors", "C2C errors ({part})", "c2c_errors")
 
 
-def _grown_on_nvlink(inputs: GpuInput, signal: str, what: str) -> Answer:
-    """Returns whether an NVLink's counter has grown by the threshold, with the peer of each link where it has."""
-    answer = grown(inputs, signal, what, "links", "link_errors")
+def _judge_nvlink_growth(inputs: GpuInput, signal: str, what: str) -> Answer:
+    """Returns a fault if a counter of any NVLink has grown by the threshold. The fault names those links' peers."""
+    answer = judge_growth(inputs, signal, what, "links", "link_errors")
     if not isinstance(answer, Fault):
         return answer
     ports = [int(port) for port, amount in inputs.trend.growth(signal).items() if amount >= inputs.threshold]
@@ -183,25 +189,25 @@ def _grown_on_nvlink(inputs: GpuInput, signal: str, what: str) -> Answer:
 @condition(
     "drain",
     "clears",
-    f"{LET_THE_JOB_FINISH}, and reboot. If it stays narrow, have the GPU reseated.",
+    f"{LET_THE_JOB_FINISH}, and reboot. If the link still has too few lanes, have the GPU reseated.",
     needs=("pcie_link",),
 )
 def pcie_narrow(inputs: GpuInput) -> Answer:
-    """Its PCIe link is narrower than the card and its slot allow, and than most of its siblings'.
+    """The GPU's PCIe link has fewer lanes than the card and its slot allow, and than most GPUs of its model have.
 
-    With few siblings, it is watched.
+    The action is `watch` if fewer than three other GPUs have a wider link, or if the card has no ECC.
     """
     if (gpu := inputs.reading("pcie_link")) is None or not (width := gpu.pcie_width_lanes):
         return UNKNOWN
     path = inputs.snapshot.find(DataPath) or DataPath()
-    # amdgpu's maximum is the card's own, whatever the slot. The data path has the lesser of both ends'.
+    # amdgpu reports the card's maximum width, whatever the slot. The data path gives the lower of the two ends' maxima.
     maxima = [link.max_width_lanes for link in path.links if link.gpu == inputs.gpu.address]
     if width == gpu.pcie_max_width_lanes or width in maxima:
         return HEALTHY
     widths = _pcie_widths_of_siblings(inputs, gpu)
     wider = [other for other in widths if other > width]
     if len(wider) * 2 <= len(widths):
-        # The link is not fixed just because its siblings have narrowed too, or cannot be read.
+        # The link is not fixed just because the other GPUs' links have narrowed too, or cannot be read.
         is_in_doubt = width < inputs.baseline or not all(widths) or any(other.failure for other in inputs.snapshot.gpus)
         return UNKNOWN if is_in_doubt else HEALTHY
     if inputs.is_draining and len(wider) <= 2:
@@ -210,12 +216,15 @@ def pcie_narrow(inputs: GpuInput) -> Answer:
         return Unread(f"GPU {inputs.gpu.address} is x{width}, and its slot's width could not be read")
     # A workstation's slots are often of different widths, and a desktop card narrows its link at idle.
     action: Action = "drain" if len(wider) > 2 and (gpu.ecc_errors_total or inputs.is_draining) else "watch"
-    evidence = f"PCIe is x{width}, and {len(wider)} of its siblings are x{min(wider)}"
+    evidence = f"its PCIe link is x{width}, while {len(wider)} other GPUs have x{min(wider)}"
     return Fault(evidence, 32 - width, action, baseline=min(wider))
 
 
 def _pcie_widths_of_siblings(inputs: GpuInput, gpu: Gpu) -> list[int]:
-    """Returns each sibling's lanes, or 0 if it gives none. One that cannot be read just now counts as it was."""
+    """Returns the PCIe width of each other GPU of this model, or 0 for one that reports none.
+
+    A GPU that cannot be read now counts with the highest width that it has had.
+    """
     widths = [sibling.pcie_width_lanes or 0 for sibling in inputs.siblings().values()]
     for other in inputs.snapshot.gpus:
         past = inputs.remembered[other.address]
@@ -227,14 +236,14 @@ def _pcie_widths_of_siblings(inputs: GpuInput, gpu: Gpu) -> list[int]:
 @condition(
     "watch",
     "quiet",
-    "See whether it goes on. PCIe errors often come before a GPU falls off the bus.",
+    "Watch whether the replays continue. PCIe errors often come before a GPU falls off the bus.",
     80,
     signals=("pcie_replays",),
     opens="at once",
 )
 def pcie_replays_rising(inputs: GpuInput) -> Answer:
-    """This many PCIe replays within `health.window`."""
-    return grown(inputs, "pcie_replays", "PCIe replays", "pcie_errors")
+    """The GPU's count of PCIe replays rose by at least the threshold within `health.window`."""
+    return judge_growth(inputs, "pcie_replays", "PCIe replays", "pcie_errors")
 
 
 RULES = (

@@ -1,4 +1,4 @@
-"""Xids, and what else the kernel logs. The vendors' tables say which event raises which finding."""
+"""Rules for Xids and other kernel messages. The vendors' tables say which event opens which finding."""
 
 from exporter.base.actions import ACTIONS, Action, takes_out_of_service
 from exporter.core.kernel_event import KernelEvent
@@ -15,18 +15,21 @@ EVENTS = {event.name: event for vendor in VENDORS.values() for event in vendor.k
 
 
 def _fault(events: list[KernelEvent], usual_action: Action, opening: str) -> Answer:
-    """The first event leads the evidence, and the worst decides the action."""
+    """Returns one fault for these events, or HEALTHY if there are none.
+
+    The evidence starts with the first event that is not an effect, and the most severe event sets the action.
+    """
     if not events:
         return HEALTHY
     in_order = sorted(events, key=lambda event: event.is_effect)
-    gravest = max(in_order, key=lambda event: ACTIONS.index(event.action or usual_action))
-    named = in_order[:MAX_NAMED] if gravest in in_order[:MAX_NAMED] else [*in_order[: MAX_NAMED - 1], gravest]
-    action = gravest.action or usual_action
+    most_severe = max(in_order, key=lambda event: ACTIONS.index(event.action or usual_action))
+    named = in_order[:MAX_NAMED] if most_severe in in_order[:MAX_NAMED] else [*in_order[: MAX_NAMED - 1], most_severe]
+    action = most_severe.action or usual_action
     return Fault(
         opening + ", then ".join(event.meaning for event in named),
         ACTIONS.index(action),
         action,
-        gravest.next_step,
+        most_severe.next_step,
         events=tuple(event.name for event in events),
         is_effect=in_order[0].is_effect,
     )
@@ -38,6 +41,7 @@ def _logged(inputs: EventInput, finding: str, usual_action: Action) -> Answer:
 
 
 def _xids(inputs: EventInput, *, serious: bool) -> Answer:
+    """Returns a fault for the Xids that drain the node (`serious`), or else for those that are only watched."""
     overrides, events = inputs.config.health.xids, []
     for name in inputs.events:
         if name.isdecimal():
@@ -56,13 +60,16 @@ def _xids(inputs: EventInput, *, serious: bool) -> Answer:
             )
         elif name in EVENTS and EVENTS[name].finding == "xid" and RECOVERY_XID not in overrides:
             events.append(EVENTS[name])
-    chosen = [it for it in events if it.action and it.action != "none" and takes_out_of_service(it.action) == serious]
+    chosen = []
+    for event in events:
+        if event.action and event.action != "none" and takes_out_of_service(event.action) == serious:
+            chosen.append(event)
     return _fault(chosen, "watch", "")
 
 
 @event_rule("reset", "reset", RESET)
 def xid_serious(inputs: EventInput) -> Answer:
-    """An [Xid](events.md) that calls for `drain` or worse. The action is that Xid's."""
+    """The GPU logged an [Xid](events.md) whose action is `drain` or worse. The finding takes that Xid's action."""
     return _xids(inputs, serious=True)
 
 
@@ -72,43 +79,46 @@ def xid_serious(inputs: EventInput) -> Answer:
     "Look the code up in NVIDIA's Xid catalogue, and see whether it repeats on this GPU.",
 )
 def xid_notable(inputs: EventInput) -> Answer:
-    """An Xid that is neither serious nor an application's own."""
+    """The GPU logged an [Xid](events.md) whose action is `watch`. Xids that an application causes are left out."""
     return _xids(inputs, serious=False)
 
 
 @event_rule("reboot", "reset", REBOOT)
 def fell_off_bus(inputs: EventInput) -> Answer:
-    """The kernel says that the GPU has fallen off the bus."""
+    """The kernel logged that the GPU has fallen off the PCI bus."""
     return _logged(inputs, "fell_off_bus", "reboot")
 
 
 @event_rule("reboot", "reset", REBOOT)
 def reset_failed(inputs: EventInput) -> Answer:
-    """amdgpu tried to reset the GPU, and failed. Any later reset that succeeds ends it."""
+    """amdgpu tried to reset the GPU, and failed. Any later successful reset clears this finding."""
     return _logged(inputs, "reset_failed", "reboot")
 
 
 @event_rule("drain", "reset", RESET)
 def fatal_error_logged(inputs: EventInput) -> Answer:
-    """The kernel logged a fatal [error](events.md) of this GPU's memory, NVLink or firmware, which sets the action."""
+    """The kernel logged a fatal [error](events.md) in the GPU's memory, NVLink or firmware.
+
+    The finding takes that error's action.
+    """
     return _logged(inputs, "fatal_error_logged", "drain")
 
 
 @event_rule(
     "drain",
     "reset",
-    "Drain the node. Then run gpunode-exporter reset --all, or reboot. The GPU whose "
-    "uncorrectable errors rose is the one to suspect.",
+    "Drain the node. Then run gpunode-exporter reset --all, or reboot. Suspect the GPU whose count of uncorrectable "
+    "errors rose.",
 )
 def fatal_error_on_node(inputs: EventInput) -> Answer:
-    """The driver logged a fatal [error](events.md) that may be any GPU's, so this finding is the node's."""
+    """The driver logged a fatal [error](events.md) that any GPU may have caused, so the finding belongs to the node."""
     return _logged(inputs, "fatal_error_on_node", "drain")
 
 
 @event_rule(
     "drain",
     "ack",
-    "The driver powers the node off for this. Fix the fans, the airflow or the coolant, and then run "
+    "The driver shuts the node down at this temperature. Fix the fans, the airflow or the coolant, and then run "
     "gpunode-exporter ack ADDRESS.",
 )
 def over_temperature(inputs: EventInput) -> Answer:
@@ -119,11 +129,14 @@ def over_temperature(inputs: EventInput) -> Answer:
 @event_rule(
     "replace",
     "ack",
-    "Drain the GPU and have it replaced. amd-smi ras --cper gives the vendor its records. If the finding gives no "
-    "serial, run gpunode-exporter ack ADDRESS once the new card is in.",
+    "Drain the GPU and have it replaced. Send the vendor the output of amd-smi ras --cper. If the finding shows no "
+    "serial number, run gpunode-exporter ack ADDRESS once the new card is installed.",
 )
 def bad_page_limit(inputs: EventInput) -> Answer:
-    """amdgpu logged that the GPU has as many bad pages as it may have. Nearing the limit is only watched."""
+    """amdgpu logged that the GPU has reached its limit of bad memory pages.
+
+    If the GPU is only near the limit, the action is `watch`.
+    """
     return _logged(inputs, "bad_page_limit", "replace")
 
 
@@ -133,7 +146,7 @@ def bad_page_limit(inputs: EventInput) -> Answer:
     "An application can cause this. Suspect the GPU if it happens under different jobs.",
 )
 def driver_recovered(inputs: EventInput) -> Answer:
-    """amdgpu timed a ring out, or began a reset by itself."""
+    """amdgpu logged a ring timeout (a hung command queue), or started a GPU reset by itself."""
     return _logged(inputs, "driver_recovered", "watch")
 
 

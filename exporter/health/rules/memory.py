@@ -1,28 +1,30 @@
-"""Memory errors and their repair. Lifetime counts, and repairs that are done, are no finding."""
+"""Rules for memory errors and their repair. Lifetime counts and completed repairs open no finding."""
 
 import re
 
 from exporter.gpus.vendors import VENDORS
 from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, GpuInput, condition
-from exporter.health.rules.shared import RESET, RESET_AFTER_THE_JOB, failed_to_read, grown
+from exporter.health.rules.shared import RESET, RESET_AFTER_THE_JOB, failed_to_read, judge_growth
 
-REPLACE = "Drain the GPU and have it replaced. Keep the output of doctor --json for the vendor."
+REPLACE = "Drain the GPU and have it replaced. Keep the output of gpunode-exporter doctor --json for the vendor."
 RELOAD_AMDGPU = (
-    "Drain the node, and reboot it or reload amdgpu: a reset leaves the count as it is. Or test the GPU, and then run "
-    "gpunode-exporter ack ADDRESS. Replace it if this comes back."
+    "Drain the node, then reboot it or reload amdgpu, because a GPU reset does not clear the error count. "
+    "Alternatively, test the GPU and run gpunode-exporter ack ADDRESS. Replace the GPU if this comes back."
 )
-SRAM_WORN = "its SRAM errors have passed NVIDIA's limit for a return"
+# `repair_failed` recognises its own saved findings by these two texts, so they must not change.
+SRAM_EVIDENCE_START = "its SRAM errors have passed"
 UNREPAIRABLE = "its memory cannot be repaired"
 REPAIR_PARTS = ("remapped_rows", "bad_pages", "repair_pending")
 # These share their memory with the CPU, whose page cache shows as GPU memory in use.
 SHARED_MEMORY_MODELS = re.compile(r"\bG[HB]\d+")
 LEAK_BYTES = 2 << 30
 LEAK_SHARE = 0.1
-# A GPU that is busy may have a process that we have missed.
+# A busy GPU may have a process that the exporter cannot see, so more of its memory must be in use.
 LEAK_SHARE_WHEN_BUSY = 0.5
 
 
 def uncorrected(inputs: GpuInput, *, xgmi: bool) -> Answer:
+    """Returns a fault if the GPU has uncorrectable errors: on XGMI if `xgmi` is True, or else in any other block."""
     if (gpu := inputs.reading()) is None:
         return UNKNOWN
     counts = {
@@ -38,7 +40,7 @@ def uncorrected(inputs: GpuInput, *, xgmi: bool) -> Answer:
 
 @condition("reset", "clears after reset", RESET, needs=("ecc",))
 def ecc_uncorrectable(inputs: GpuInput) -> Answer:
-    """An uncorrectable ECC error since the driver loaded. On AMD it is `reboot`."""
+    """The GPU has had an uncorrectable ECC error since the driver loaded. On AMD, the action is `reboot`."""
     answer = uncorrected(inputs, xgmi=False)
     if isinstance(answer, Fault) and VENDORS[inputs.gpu.vendor].error_counts_survive_reset:
         return answer._replace(action="reboot", next_step=RELOAD_AMDGPU)
@@ -48,76 +50,89 @@ def ecc_uncorrectable(inputs: GpuInput) -> Answer:
 @condition(
     "watch",
     "quiet",
-    "See whether it goes on. The page is retired before a job can use it.",
+    "Watch whether the errors continue. The driver retires the memory page before a job can use it.",
     1,
     signals=("ecc_deferred",),
     opens="at once",
 )
 def ecc_deferred(inputs: GpuInput) -> Answer:
-    """This many deferred errors within `health.window`: uncorrectable data that nothing has used (AMD)."""
-    return grown(inputs, "ecc_deferred", "deferred errors in {part}", "ecc")
+    """An AMD GPU's count of deferred errors rose by at least the threshold within `health.window`.
+
+    A deferred error is an uncorrectable error in data that no program has read.
+    """
+    return judge_growth(inputs, "ecc_deferred", "deferred errors in {part}", "ecc")
 
 
 @condition(
     "watch",
     "quiet",
-    "See whether it goes on, and whether rows or pages are being retired.",
+    "Watch whether the errors continue, and whether memory rows or pages are being retired.",
     1000,
     signals=("ecc_corrected",),
     opens="at once",
 )
 def ecc_corrected_rising(inputs: GpuInput) -> Answer:
-    """This many corrected errors in one block within `health.window`."""
-    return grown(inputs, "ecc_corrected", "corrected errors in {part}", "ecc")
+    """The corrected ECC errors in one hardware block rose by at least the threshold within `health.window`."""
+    return judge_growth(inputs, "ecc_corrected", "corrected errors in {part}", "ecc")
 
 
 @condition(
     "drain",
     "quiet load",
-    "Drain the GPU and run the vendor's memory test, since the errors stop whenever it is idle. If it passes, run "
+    "Drain the GPU and run the vendor's memory test, because the errors show only under load. If it passes, run "
     "gpunode-exporter ack ADDRESS.",
     100_000,
     signals=("ecc_corrected",),
     opens="at once",
 )
 def ecc_corrected_storm(inputs: GpuInput) -> Answer:
-    """This many corrected errors in one block within `health.window`: a rate that slows the GPU and its driver."""
-    return grown(inputs, "ecc_corrected", "corrected errors in {part}", "ecc")
+    """The corrected ECC errors in one hardware block rose by at least the threshold within `health.window`.
+
+    At the default threshold, errors are frequent enough to slow the GPU and its driver.
+    """
+    return judge_growth(inputs, "ecc_corrected", "corrected errors in {part}", "ecc")
 
 
 @condition("reset", "clears", RESET_AFTER_THE_JOB, needs=REPAIR_PARTS)
 def repair_pending(inputs: GpuInput) -> Answer:
-    """A row remap, a page retirement or another repair waits for a reset. On AMD it is only watched."""
+    """A row remap, a page retirement or another memory repair needs a GPU reset to take effect.
+
+    On AMD, the action is `watch`.
+    """
     if (gpu := inputs.reading()) is None:
         return UNKNOWN
     if waiting := [name for name, pending in gpu.repair_pending.items() if pending]:
         return Fault(f"repairs are pending: {', '.join(waiting)}", len(waiting))
     if pages := gpu.bad_pages.get("pending"):
-        next_step = "Nothing is needed: amdgpu retires a page when the buffer that holds it is freed."
+        next_step = "No action is needed. amdgpu retires a memory page when the buffer that contains it is freed."
         return Fault(f"repairs are pending: {pages} bad pages", pages, "watch", next_step)
     return _healthy_if_repairs_are_seen(inputs)
 
 
 @condition("replace", "clears", REPLACE, needs=REPAIR_PARTS)
 def repair_failed(inputs: GpuInput) -> Answer:
-    """A row could not be remapped, a bad page could not be retired, or NVIDIA's driver gives the memory up."""
+    """The GPU's memory cannot be repaired.
+
+    A row could not be remapped, a bad page could not be retired, SRAM errors have passed NVIDIA's RMA threshold, or
+    NVIDIA's driver reports the memory as unrepairable.
+    """
     if (gpu := inputs.reading()) is None:
         return UNKNOWN
-    # A further flag is worse, and so brings an acknowledged finding back.
+    # Each further flag raises the level, which reopens an acknowledged finding.
     flags = sum(map(bool, (gpu.row_remap_failed, gpu.sram_threshold_exceeded, gpu.memory_unrepairable)))
     if gpu.row_remap_failed:
         return Fault("a row could not be remapped", flags)
     if gpu.sram_threshold_exceeded:
-        return Fault(SRAM_WORN, flags)
+        return Fault(f"{SRAM_EVIDENCE_START} NVIDIA's RMA threshold", flags)
     if gpu.memory_unrepairable:
         return Fault(UNREPAIRABLE, flags)
     if pages := gpu.bad_pages.get("failed"):
         return Fault(f"{pages} bad pages could not be retired", pages)
-    # A flag that cannot be read any more, as after the exporter has lost root, has not cleared.
+    # A flag that can no longer be read, for example because the exporter no longer runs as root, has not cleared.
     raised_by = inputs.finding.evidence if inputs.finding else ""
-    if (raised_by == SRAM_WORN and gpu.sram_threshold_exceeded is None) or (
-        raised_by == UNREPAIRABLE and gpu.memory_unrepairable is None
-    ):
+    if raised_by.startswith(SRAM_EVIDENCE_START) and gpu.sram_threshold_exceeded is None:
+        return UNKNOWN
+    if raised_by == UNREPAIRABLE and gpu.memory_unrepairable is None:
         return UNKNOWN
     return _healthy_if_repairs_are_seen(inputs)
 
@@ -131,10 +146,11 @@ def _healthy_if_repairs_are_seen(inputs: GpuInput) -> Answer:
 @condition(
     "watch",
     "clears",
-    "Turn it on with nvidia-smi -e 1 and gpunode-exporter reset ADDRESS, or set this finding's action to none.",
+    "To turn ECC on, run nvidia-smi -e 1 and then gpunode-exporter reset ADDRESS. If it is off on purpose, set this "
+    "finding's action to none.",
 )
 def ecc_disabled(inputs: GpuInput) -> Answer:
-    """The card has ECC, and it is off or will be after the next reset."""
+    """The card supports ECC, but ECC is off or will be off after the next reset."""
     if (gpu := inputs.reading("ecc_mode")) is None:
         return UNKNOWN
     if all(gpu.ecc_enabled.values()):
@@ -153,12 +169,16 @@ def inforom_corrupt(inputs: GpuInput) -> Answer:
 @condition(
     "watch",
     "clears",
-    "End what holds the device: see fuser -v /dev/nvidia*. If nothing does, run gpunode-exporter reset ADDRESS.",
+    "Find what has the GPU open with fuser -v /dev/nvidia*, and stop it. If there is nothing, run gpunode-exporter "
+    "reset ADDRESS.",
     300,
     opens="sustained",
 )
 def memory_leaked(inputs: GpuInput) -> Answer:
-    """Memory has been in use with no process for this many seconds: 2 GiB and a tenth of it, or half if it is busy."""
+    """GPU memory has been in use with no process for longer than the threshold, in seconds.
+
+    At least 2 GiB and a tenth of the memory must be in use, or half of the memory if the GPU is busy.
+    """
     gpu = inputs.reading()
     if gpu is None or gpu.memory is None or not gpu.lists_every_process:
         return UNKNOWN
@@ -168,7 +188,7 @@ def memory_leaked(inputs: GpuInput) -> Answer:
         return HEALTHY
     if SHARED_MEMORY_MODELS.search(gpu.identity.model):
         return HEALTHY
-    return Fault(f"{used >> 20} MiB are in use, and it has no process", adds_up=False)
+    return Fault(f"{used >> 20} MiB of its memory are in use, but it has no process", adds_up=False)
 
 
 RULES = (

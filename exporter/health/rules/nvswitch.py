@@ -1,4 +1,7 @@
-"""NVSwitches: their SXids, and one that leaves the bus. A reset would have to take in every GPU and switch at once."""
+"""Rules for NVSwitches: their SXid errors, and a switch that disappears from the PCI bus.
+
+The action is `reboot`, because a reset would have to cover every GPU and switch at once.
+"""
 
 from exporter.base.actions import Action, takes_out_of_service
 from exporter.data_path.device_messages import BY_NAME, DeviceEvent
@@ -23,7 +26,10 @@ def _sxids(inputs: EventInput, *, serious: bool) -> Answer:
 
 @event_rule("reboot", "reboot", REBOOT, path_part="nvswitch")
 def sxid_serious(inputs: EventInput) -> Answer:
-    """An NVSwitch logged a fatal [SXid](events.md), or shut down for heat. `health.sxids` sets a code's action."""
+    """An NVSwitch logged a fatal [SXid](events.md), or shut down because it overheated.
+
+    `health.sxids` changes the action for a code.
+    """
     return _sxids(inputs, serious=True)
 
 
@@ -34,18 +40,18 @@ def sxid_serious(inputs: EventInput) -> Answer:
     path_part="nvswitch",
 )
 def sxid_notable(inputs: EventInput) -> Answer:
-    """An NVSwitch logged an SXid that is neither fatal nor corrected, or slowed for heat."""
+    """An NVSwitch logged an SXid that is neither fatal nor corrected, or slowed down because it is too hot."""
     return _sxids(inputs, serious=False)
 
 
 @condition(
     "reboot",
     "clears",
-    f"{REBOOT} If it was removed on purpose: gpunode-exporter ack --removed ADDRESS",
+    f"{REBOOT} If it was removed on purpose, run: gpunode-exporter ack --removed ADDRESS",
     path_part="nvswitch",
 )
 def nvswitch_missing(inputs: NodeInput) -> Answer:
-    """An NVSwitch that was there has left the PCI bus."""
+    """An NVSwitch that the node used to have is no longer on the PCI bus."""
     if inputs.path.reading.devices is None:
         return UNKNOWN
     answers = {}

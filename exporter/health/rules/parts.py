@@ -1,4 +1,4 @@
-"""Makes one answer for the node out of a rule's answers for many ports, links or devices."""
+"""Combines a rule's answers for several ports, links or devices (its "parts") into one answer for the node."""
 
 from collections.abc import Mapping
 
@@ -10,9 +10,10 @@ LEVELS_PER_ACTION = 1_000_000
 
 
 def combined(inputs: FindingInput, answers: Mapping[str, Answer]) -> Answer:
-    """Returns one answer made of the gravest faults, so that an outage is one finding. Each must state its action.
+    """Returns one answer that combines the most severe faults, so that an outage opens only one finding.
 
-    A part that cannot be read holds the finding open only if it is one that the finding is about.
+    Each fault must state its action. A part that cannot be read keeps the finding open only if the finding is about
+    that part.
     """
     unread = [part for part in inputs.parts if answers.get(part) is UNKNOWN]
     faults = {part: answer for part, answer in answers.items() if isinstance(answer, Fault)}
@@ -21,21 +22,22 @@ def combined(inputs: FindingInput, answers: Mapping[str, Answer]) -> Answer:
         return UNKNOWN
     if not faults:
         return HEALTHY
-    gravest = {part: fault for part, fault in faults.items() if fault.action == action}
-    evidence = list(dict.fromkeys(fault.evidence for fault in gravest.values()))
+    most_severe = {part: fault for part, fault in faults.items() if fault.action == action}
+    evidence = list(dict.fromkeys(fault.evidence for fault in most_severe.values()))
     if len(evidence) > MAX_NAMED:
         evidence[MAX_NAMED:] = [f"and {len(evidence) - MAX_NAMED} more"]
-    level = ACTIONS.index(action) * LEVELS_PER_ACTION + sum(fault.level for fault in gravest.values())
-    if inputs.finding and inputs.finding.acknowledged and gravest.keys() - inputs.parts:
+    level = ACTIONS.index(action) * LEVELS_PER_ACTION + sum(fault.level for fault in most_severe.values())
+    if inputs.finding and inputs.finding.acknowledged and most_severe.keys() - inputs.parts:
         level = max(level, inputs.finding.level + 1)  # nobody has acknowledged this part
-    return next(iter(gravest.values()))._replace(
+    return next(iter(most_severe.values()))._replace(
         evidence="; ".join(evidence),
         level=level,
         events=tuple(event for fault in faults.values() for event in fault.events),
-        parts=(*gravest, *unread),
-        baseline=max(fault.baseline for fault in gravest.values()),
+        parts=(*most_severe, *unread),
+        baseline=max(fault.baseline for fault in most_severe.values()),
     )
 
 
 def is_drained_for(inputs: FindingInput, part: str) -> bool:
+    """Returns True if the rule's finding drains the node and is about this port, link or device."""
     return inputs.is_draining and part in inputs.parts

@@ -1,4 +1,7 @@
-"""PCIe errors, and the links on the way from a GPU, a rail or an NVSwitch to the root."""
+"""Rules for PCIe errors, and for the links between the CPU and each GPU, rail or NVSwitch.
+
+A rail is an RDMA port that carries the GPUs' traffic: see exporter/health/rails.py.
+"""
 
 from collections.abc import Iterable
 
@@ -10,7 +13,9 @@ from exporter.health.rules.parts import combined, is_drained_for
 from exporter.health.rules.shared import LET_THE_JOB_FINISH, within_window
 
 KINDS = {"gpu": "GPU", "rdma": "network card", "nvswitch": "NVSwitch", "bridge": "PCIe bridge"}
-RESEAT = f"{LET_THE_JOB_FINISH}, and reboot. If it stays so, have that link's card, riser or cable reseated."
+RESEAT = (
+    f"{LET_THE_JOB_FINISH}, and reboot. If the link does not recover, have that link's card, riser or cable reseated."
+)
 WIDER_SIBLINGS_TO_DRAIN = 3
 TRANSFERS_PER_GIGATRANSFER = 1e9
 
@@ -51,9 +56,10 @@ def _nvswitches(inputs: NodeInput) -> set[str]:
     path_part="pcie",
 )
 def pcie_fatal_error(inputs: NodeInput) -> Answer:
-    """A GPU, a rail, an NVSwitch or a bridge above one has had a fatal PCIe error since the boot.
+    """A GPU, a [rail](data-path.md), an NVSwitch or a bridge above one has had a fatal PCIe error since boot.
 
-    Unless it is a GPU's own, the finding is the node's. On another RDMA card it is only watched.
+    An error on a GPU is a finding of that GPU, and any other is a finding of the node. On an RDMA card that is not a
+    rail, the action is `watch`.
     """
     devices = inputs.path.devices
     if inputs.address:
@@ -73,14 +79,18 @@ def pcie_fatal_error(inputs: NodeInput) -> Answer:
 @condition(
     "watch",
     "quiet",
-    "See whether it goes on. PCIe errors often come before a device leaves the bus, and a reseat often cures them.",
+    "Watch whether the errors continue. PCIe errors often come before a device falls off the bus, and reseating the "
+    "device often fixes them.",
     1000,
     signals=("aer_corrected", "aer_nonfatal"),
     path_part="pcie",
     opens="at once",
 )
 def pcie_errors_rising(inputs: NodeInput) -> Answer:
-    """This many corrected PCIe errors, or any non-fatal one, on one device of the data path within `health.window`."""
+    """A device on the [data path](data-path.md) has had too many PCIe errors within `health.window`.
+
+    Either its corrected errors rose by at least the threshold, or it had an uncorrectable non-fatal error.
+    """
     if inputs.path.reading.devices is None:
         return UNKNOWN
     answers: dict[str, Answer] = {}
@@ -93,7 +103,7 @@ def pcie_errors_rising(inputs: NodeInput) -> Answer:
 
 
 def _unread_links(inputs: NodeInput) -> dict[str, Answer]:
-    """Answers unknown for each link of the finding that was not read, and whose device is still there."""
+    """Returns UNKNOWN for each of the finding's links that could not be read, unless its device has left the bus."""
     read = {link.lower for link in inputs.path.reading.links if link.width_lanes and link.transfers_per_second}
     return {part: UNKNOWN for part in inputs.parts if part not in read and not inputs.path.has_left_the_bus(part)}
 
@@ -119,7 +129,8 @@ def _hop(path: PathView, link: PcieLink) -> str:
     return f"the PCIe link from {link.upper} to {_name(path, link.lower)}"
 
 
-def _is_narrow(inputs: NodeInput, link: PcieLink, width: int, links: list[PcieLink]) -> Answer:
+def _judge_width(inputs: NodeInput, link: PcieLink, width: int, links: list[PcieLink]) -> Answer:
+    """Returns whether a link that is below its maximum width is a fault, by comparing it with similar links."""
     gpu = next((gpu.reading for gpu in inputs.snapshot.gpus if gpu.address == link.gpu), None)
     is_drained = is_drained_for(inputs, link.lower)
     if gpu and gpu.pcie_width_lanes and gpu.pcie_width_lanes <= width and not is_drained:
@@ -127,7 +138,7 @@ def _is_narrow(inputs: NodeInput, link: PcieLink, width: int, links: list[PcieLi
     widths = [other.width_lanes for other in _siblings(inputs, link, links) if other.width_lanes]
     wider = sum(other > width for other in widths)
     if not wider and (widths or link.gpu) and not is_drained:
-        return HEALTHY  # the slots are wired so
+        return HEALTHY  # the slots are wired with fewer lanes
     # A desktop card, which has no ECC, narrows its link at idle.
     stands_out = (
         wider >= WIDER_SIBLINGS_TO_DRAIN
@@ -135,22 +146,23 @@ def _is_narrow(inputs: NodeInput, link: PcieLink, width: int, links: list[PcieLi
         and (not link.gpu or (gpu and gpu.ecc_errors_total))
     )
     action: Action = "drain" if is_drained or (stands_out and link.lower in _carrying_data(inputs)) else "watch"
-    evidence = f"{_hop(inputs.path, link)} is x{width}, and both ends allow x{link.max_width_lanes}"
+    evidence = f"{_hop(inputs.path, link)} is x{width}, although both ends allow x{link.max_width_lanes}"
     return Fault(evidence, 32 - width, action)
 
 
 @condition("drain", "clears", RESEAT, path_part="pcie")
 def pcie_path_narrow(inputs: NodeInput) -> Answer:
-    """A link above a GPU or a rail is narrower than both its ends allow.
+    """A PCIe link between the CPU and a GPU or a [rail](data-path.md) has fewer lanes than both its ends allow.
 
-    It drains if most links to the same model, and at least three, are wider. If all are alike it is no finding.
+    The action is `drain` if most links to devices of the same model, and at least three, are wider. Otherwise it is
+    `watch`. If all those links have the same width, there is no finding.
     """
     answers = _unread_links(inputs)
     if any((link.width_lanes or 0) < (link.max_width_lanes or 0) for link in inputs.path.reading.links):
         links = _judged_links(inputs)
         for link in links:
             if link.width_lanes and link.width_lanes < (link.max_width_lanes or 0):
-                answers[link.lower] = _is_narrow(inputs, link, link.width_lanes, links)
+                answers[link.lower] = _judge_width(inputs, link, link.width_lanes, links)
     return combined(inputs, answers)
 
 
@@ -160,7 +172,10 @@ def _is_below_its_speed(link: PcieLink) -> bool:
 
 @condition("watch", "clears", RESEAT, path_part="pcie")
 def pcie_path_slow(inputs: NodeInput) -> Answer:
-    """A link above a GPU or a rail is slower than its ends allow, and than most like it. A GPU's own is left out."""
+    """A PCIe link between the CPU and a GPU or a [rail](data-path.md) is slower than both its ends allow.
+
+    Most similar links must be faster. A GPU's own link is not checked, because it slows down when the GPU is idle.
+    """
     answers = _unread_links(inputs)
     links = _judged_links(inputs) if any(map(_is_below_its_speed, inputs.path.reading.links)) else []
     for link in filter(_is_below_its_speed, links):
@@ -170,7 +185,7 @@ def pcie_path_slow(inputs: NodeInput) -> Answer:
         if len(faster) * 2 > len(speeds):
             rates = (f"{rate / TRANSFERS_PER_GIGATRANSFER:g} GT/s" for rate in (speed, min(faster)))
             answers[link.lower] = Fault(
-                f"{_hop(inputs.path, link)} runs at {', and others at '.join(rates)}", action="watch"
+                f"{_hop(inputs.path, link)} runs at {', while others run at '.join(rates)}", action="watch"
             )
     return combined(inputs, answers)
 

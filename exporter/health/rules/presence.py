@@ -1,4 +1,4 @@
-"""GPUs that are gone, never came up, or do not answer."""
+"""Rules for GPUs that are missing, failed to start, or do not respond."""
 
 import re
 
@@ -12,7 +12,10 @@ from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, GpuInput, Node
 from exporter.health.rules.shared import REBOOT, RESET
 
 GPUS_OF_A_BOARD = 8
-BIND = "Read the kernel log for why the driver did not take the GPU. Load the driver or reboot, or else reseat the GPU."
+BIND = (
+    "Look in the kernel log for why the driver did not bind to the GPU. Load the driver or reboot. If that does not "
+    "help, reseat the GPU."
+)
 
 
 def may_hide_gpus(snapshot: Snapshot) -> Failure | None:
@@ -25,11 +28,16 @@ def may_hide_gpus(snapshot: Snapshot) -> Failure | None:
     return None
 
 
-@condition("drain", "clears", "Compare lspci with the node's inventory, and reboot. Or correct health.expected_gpus.")
+@condition(
+    "drain",
+    "clears",
+    "Compare lspci with the node's inventory, and reboot. If the node is meant to have fewer GPUs, correct "
+    "health.expected_gpus.",
+)
 def gpus_too_few(inputs: NodeInput) -> Answer:
-    """The node knows of fewer GPUs than `health.expected_gpus`, or if that is unset, than its EC2 instance type has.
+    """The node has fewer GPUs than `health.expected_gpus` or, if that is not set, than its EC2 instance type has.
 
-    A board for eight GPUs that has five to seven is watched. This finding is the node's, and has no GPU.
+    If a baseboard for eight GPUs has five to seven, the action is `watch`. The finding belongs to the node.
     """
     known, expected = inputs.snapshot.card_count, inputs.config.health.expected_gpus
     if expected is None:
@@ -38,7 +46,7 @@ def gpus_too_few(inputs: NodeInput) -> Answer:
         return HEALTHY
     if may_hide_gpus(inputs.snapshot):
         return UNKNOWN
-    return Fault(f"{known} of {expected} GPUs are there", expected - known, is_effect=True)
+    return Fault(f"{known} of {expected} GPUs are present", expected - known, is_effect=True)
 
 
 def _too_few_for_the_machine(inputs: NodeInput) -> Answer:
@@ -55,8 +63,8 @@ def _too_few_for_the_machine(inputs: NodeInput) -> Answer:
         return UNKNOWN  # a sandbox may have been given only some of them
     if known >= expected:
         # Only watched, because a guest can be given any number of a board's GPUs.
-        return Fault(f"{known} of the {GPUS_OF_A_BOARD} GPUs of its board are there", 0, "watch", is_effect=True)
-    evidence = f"{known} of the {expected} GPUs of a {product_name} are there"
+        return Fault(f"{known} of the {GPUS_OF_A_BOARD} GPUs of its baseboard are present", 0, "watch", is_effect=True)
+    evidence = f"{known} of the {expected} GPUs of a {product_name} are present"
     return Fault(evidence, expected - known, is_effect=True)
 
 
@@ -66,9 +74,9 @@ def _has_a_board(inputs: NodeInput) -> bool:
     return bool(inputs.path.past.nvswitches) or any(re.search(r"MI3\d\dX", model) for model in models)
 
 
-@condition("reboot", "clears", f"{REBOOT} If it was removed on purpose: gpunode-exporter ack --removed ADDRESS")
+@condition("reboot", "clears", f"{REBOOT} If it was removed on purpose, run: gpunode-exporter ack --removed ADDRESS")
 def gpu_missing(inputs: GpuInput) -> Answer:
-    """A GPU that was there has left the PCI bus, or its driver calls it lost."""
+    """A GPU that the node used to have is no longer on the PCI bus, or its driver reports it as lost."""
     if (failure := inputs.gpu.failure) is None:
         return HEALTHY
     if _has_left_the_bus(inputs):
@@ -78,13 +86,13 @@ def gpu_missing(inputs: GpuInput) -> Answer:
 
 @condition("reboot", "clears", REBOOT)
 def gpu_start_failed(inputs: GpuInput) -> Answer:
-    """The kernel logged that NVIDIA's driver could not start the GPU, and it has given no reading since."""
+    """The kernel logged that NVIDIA's driver could not start the GPU, and the GPU has not been readable since."""
     if (failure := inputs.gpu.failure) is None:
         return HEALTHY
     logged = inputs.event_counts.get("start_failed")
     if logged is None or logged.last_at_boot_seconds <= inputs.past.read_at_boot_seconds:
         return UNKNOWN
-    # The driver tries again for each client, so an old line proves nothing while we cannot try it ourselves.
+    # The driver retries for each client, so an old log line counts only if the exporter's own attempt has failed too.
     has_tried = failure.origin in ("target", "library") and failure.reason not in (
         "no_library",
         "no_permission",
@@ -95,18 +103,19 @@ def gpu_start_failed(inputs: GpuInput) -> Answer:
 
 @condition("drain", "clears", RESET, 60, opens="sustained")
 def gpu_unresponsive(inputs: GpuInput) -> Answer:
-    """A GPU has given no reading for this many seconds, and the cause is the node's and not the exporter's.
+    """The GPU has been unreadable for longer than the threshold, in seconds.
 
-    It is `reboot` if NVIDIA's library and kernel module differ.
+    A failure that is caused by the exporter's own setup, such as a missing permission, does not count. If NVIDIA's
+    library and kernel module have different versions, the action is `reboot`.
     """
     if (failure := inputs.gpu.failure) is None:
         return HEALTHY
     if failure.reason in ("lost", "reset_required") or _has_left_the_bus(inputs):
-        return UNKNOWN  # other findings say more
+        return UNKNOWN  # gpu_missing and recovery_action cover these
     if inputs.gpu.identity.is_integrated:
         return UNKNOWN  # no job needs it
     if _has_no_driver(inputs):
-        return Fault("no driver has taken it", next_step=BIND) if _should_have_a_driver(inputs) else UNKNOWN
+        return Fault("no driver is bound to it", next_step=BIND) if _should_have_a_driver(inputs) else UNKNOWN
     if failure.origin == "slowness":
         # A driver that makes progress is not hung, but that does not show that an earlier fault is gone.
         return UNKNOWN if inputs.finding else HEALTHY
@@ -114,10 +123,11 @@ def gpu_unresponsive(inputs: GpuInput) -> Answer:
         return Fault(f"no program can use it: {failure.detail}", action="reboot", next_step=RELOAD)
     if not _is_the_nodes_fault(inputs, failure):
         return UNKNOWN
-    return Fault(f"it gives no reading: {failure.detail or failure.reason}", adds_up=not failure.stuck_call)
+    return Fault(f"it cannot be read: {failure.detail or failure.reason}", adds_up=not failure.stuck_call)
 
 
 def _is_the_nodes_fault(inputs: GpuInput, failure: Failure) -> bool:
+    """Returns True if the failed reading points to the GPU or its driver, rather than to the exporter's setup."""
     if failure.origin == "exporter" or failure.reason in (
         "no_permission",
         "no_library",
@@ -163,7 +173,7 @@ def _should_have_a_driver(inputs: GpuInput) -> bool:
 
 
 def _too_few_work(inputs: GpuInput) -> bool:
-    """Returns True if fewer GPUs than `health.expected_gpus` are read, or may work although they cannot be read."""
+    """Returns True if fewer GPUs than `health.expected_gpus` are present and bound to their driver."""
     bus, may_work = inputs.snapshot.bus or {}, 0
     for gpu in inputs.snapshot.gpus:
         is_absent = gpu.failure and gpu.failure.reason in ("not_found", "lost")
@@ -181,10 +191,10 @@ def _too_few_work(inputs: GpuInput) -> bool:
     opens="at once",
 )
 def gpu_slow(inputs: GpuInput) -> Answer:
-    """One reading of a GPU has taken this many seconds."""
+    """One reading of the GPU took longer than the threshold, in seconds."""
     if (failure := inputs.gpu.failure) is None:
         return HEALTHY
-    # A library that is slow to start is no one GPU's fault.
+    # A library that is slow to start is not the fault of any one GPU.
     if failure.origin in ("target", "slowness") and failure.stuck_seconds and failure.stuck_seconds >= inputs.threshold:
         return Fault(f"{failure.stuck_call or 'a reading'} took over {inputs.threshold:g} s")
     return UNKNOWN

@@ -1,4 +1,7 @@
-"""InfiniBand and RoCE ports. Only a rail drains the node."""
+"""Rules for InfiniBand and RoCE ports.
+
+Only a rail, which is a port that carries the GPUs' traffic, can drain the node: see exporter/health/rails.py.
+"""
 
 from bisect import bisect_left, bisect_right
 from statistics import median_low
@@ -11,23 +14,23 @@ from exporter.health.rule import HEALTHY, UNKNOWN, Answer, EventInput, Fault, No
 from exporter.health.rules.parts import combined, is_drained_for
 from exporter.health.rules.shared import within_window
 
-IF_MEANT = "If it was taken out on purpose: gpunode-exporter ack --removed ADDRESS"
+IF_REMOVED = "If it was removed on purpose, run: gpunode-exporter ack --removed ADDRESS"
 CABLE = "Clean and reseat the cable at both ends, or replace it."
-NO_DRIVER = f"See in the kernel log why its driver did not start, and reboot. {IF_MEANT}"
-NO_MODULE = "Load the module. After an update of the kernel, its driver may have to be built again."
+NO_DRIVER = f"Look in the kernel log for why its driver did not start, and reboot. {IF_REMOVED}"
+NO_MODULE = "Load the module. After a kernel update, the driver may need to be rebuilt."
 EXPECTED_COUNT = "count"
-# With no rail known, a function of these drivers that has no RDMA device may be a rail in a pod or a guest.
+# If no rail is known, a PCI function with one of these drivers and no RDMA device may be a rail in a pod or a guest.
 RDMA_DRIVERS = ("mlx5_core", "mlx4_core", "ionic", "efa", "hfi1", "vfio-pci")
 BITS_PER_GIGABIT = 1e9
 DROPS_IN_A_DAY = 5
 
 
-def _is_down(path: PathView, port: Port, action: Action) -> Answer:
+def _judge_port_state(path: PathView, port: Port, action: Action) -> Answer:
     device = path.devices.get(port.past.address)
     if port.reading is None and device and not device.kernel_driver:
         return Fault(f"RDMA port {port} has no driver", action=action, next_step=NO_DRIVER, adds_up=False)
     if port.reading is None and device and device.missing_module:
-        evidence = f"RDMA port {port} is gone, as {device.missing_module} is not loaded"
+        evidence = f"RDMA port {port} is missing because {device.missing_module} is not loaded"
         return Fault(evidence, action=action, next_step=NO_MODULE, adds_up=False)
     # With a driver and no RDMA device, it was moved into a pod, bonded, or given to a guest.
     if port.reading is None or port.up is None:
@@ -39,7 +42,7 @@ def _is_down(path: PathView, port: Port, action: Action) -> Answer:
 def _is_left_off_by_a_pod(inputs: NodeInput, rail: Port) -> bool:
     """Returns True for a RoCE rail whose interface is switched off, unless a count of rails is expected.
 
-    A pod gives a card back like that, and on a drained node no pod would come to turn it on.
+    A pod leaves the interface off when it releases a card, and on a drained node no pod would come to turn it on.
     """
     is_off = rail.reading is not None and rail.reading.state == SWITCHED_OFF
     return is_off and not inputs.config.health.expected_rdma_ports
@@ -59,6 +62,7 @@ def _count_hidden_rails(path: PathView) -> int:
 
 
 def _count_rails(path: PathView, expected: int) -> Answer:
+    """Returns a fault if the node has fewer rails than `health.expected_rdma_ports`."""
     if len(path.rails) >= expected:
         return HEALTHY
     if path.reading.devices is None or len(path.rails) + _count_hidden_rails(path) >= expected:
@@ -66,25 +70,28 @@ def _count_rails(path: PathView, expected: int) -> Answer:
     evidence = f"only {len(path.rails)} of {expected} RDMA rails have ever been up"
     candidates = path.unused_cards if path.rails else path.other_ports
     if never_up := [port.name for port in candidates if not port.past.has_been_up]:
-        evidence += f", and not {', '.join(never_up[:expected])}"
+        evidence += f" (never up: {', '.join(never_up[:expected])})"
     return Fault(evidence, expected - len(path.rails), "drain", adds_up=False)
 
 
 @condition(
     "drain",
     "stays clear",
-    "See whether other nodes have it too, as when a switch or the subnet manager is down. If not, reseat or replace "
-    f"the cable. {IF_MEANT}",
+    "Check whether other nodes have this too, which suggests that a switch or the subnet manager is down. If not, "
+    f"reseat or replace the cable. {IF_REMOVED}",
     60,
     opens="sustained",
     path_part="rdma",
 )
 def rdma_port_down(inputs: NodeInput) -> Answer:
-    """A [rail](data-path.md) has been down for this many seconds, or `health.expected_rdma_ports` is not met."""
+    """A [rail](data-path.md) has been down for longer than the threshold, in seconds.
+
+    The finding also opens if the node has fewer rails than `health.expected_rdma_ports`.
+    """
     path = inputs.path
     answers: dict[str, Answer] = {}
     for rail in path.rails:
-        answers[rail.key] = UNKNOWN if _is_left_off_by_a_pod(inputs, rail) else _is_down(path, rail, "drain")
+        answers[rail.key] = UNKNOWN if _is_left_off_by_a_pod(inputs, rail) else _judge_port_state(path, rail, "drain")
     answers[EXPECTED_COUNT] = _count_rails(path, inputs.config.health.expected_rdma_ports or 0)
     answer = combined(inputs, answers)
     rails = path.rails
@@ -99,11 +106,11 @@ def rdma_port_down(inputs: NodeInput) -> Answer:
 @condition(
     "reboot",
     "clears",
-    f"Drain the node and reboot it. If the card stays away, reseat or replace it. {IF_MEANT}",
+    f"Drain the node and reboot it. If the card is still missing, reseat or replace it. {IF_REMOVED}",
     path_part="rdma",
 )
 def rdma_card_missing(inputs: NodeInput) -> Answer:
-    """The PCI function of a rail has left the bus."""
+    """The network card of a [rail](data-path.md) is no longer on the PCI bus."""
     if inputs.path.reading.devices is None:
         return UNKNOWN
     answers = {}
@@ -117,7 +124,8 @@ def _gigabits(bytes_per_second: float) -> str:
     return f"{bytes_per_second * 8 / BITS_PER_GIGABIT:g} Gb/s"
 
 
-def _is_slow(inputs: NodeInput, rail: Port, speeds: dict[str, float]) -> Answer:
+def _judge_speed(inputs: NodeInput, rail: Port, speeds: dict[str, float]) -> Answer:
+    """Returns a fault if the rail is slower than it has been, or slower than the other rails."""
     if not (speed := speeds.get(rail.key)):
         return UNKNOWN
     best, rail_count = rail.past.best_bytes_per_second, len(inputs.path.rails)
@@ -135,28 +143,32 @@ def _is_slow(inputs: NodeInput, rail: Port, speeds: dict[str, float]) -> Answer:
         usual, action = max([best, *faster]), "watch"
     else:
         return HEALTHY
-    evidence = f"RDMA port {rail} runs at {_gigabits(speed)}, and not {_gigabits(usual)}"
+    evidence = f"RDMA port {rail} runs at {_gigabits(speed)} instead of {_gigabits(usual)}"
     return Fault(evidence, usual / speed, action, baseline=usual if action == "drain" else 0)
 
 
 @condition(
     "drain",
     "stays clear",
-    f"{CABLE} If the speed is meant: gpunode-exporter ack --finding rdma_port_slow",
+    f"{CABLE} If the lower speed is intended, run: gpunode-exporter ack --finding rdma_port_slow",
     threshold_of="rdma_port_down",
     path_part="rdma",
 )
 def rdma_port_slow(inputs: NodeInput) -> Answer:
-    """A rail is slower than it was and the others are, or than most are. If all slowed alike, it is watched."""
+    """A [rail](data-path.md) is slower than it used to be and than other rails still are, or slower than most rails.
+
+    If all rails have slowed equally, the action is `watch`.
+    """
     rails = inputs.path.rails
     speeds = {rail.key: rail.reading.capacity_bytes_per_second or 0 for rail in rails if rail.reading and rail.up}
-    return combined(inputs, {rail.key: _is_slow(inputs, rail, speeds) for rail in rails})
+    return combined(inputs, {rail.key: _judge_speed(inputs, rail, speeds) for rail in rails})
 
 
 def _drops_of_most(rails: list[Port], since: float, first_drop: float) -> int:
-    """Returns how often most of these rails have dropped since then.
+    """Returns the median number of link drops on these rails since that time.
 
-    One that was unread, or whose counter has stopped, may have dropped unseen.
+    A rail that could not be read, or whose counter is at its maximum, may have missed drops. So the median is also
+    taken without those rails, and the higher one is returned.
     """
     counts, complete_counts = [], []
     for rail in rails:
@@ -182,19 +194,22 @@ def _unshared_drops(inputs: NodeInput, rail: Port, others: list[Port]) -> list[f
     return unshared
 
 
-def _is_flapping(inputs: NodeInput, rail: Port) -> Answer:
+def _judge_drops(inputs: NodeInput, rail: Port) -> Answer:
+    """Returns a fault if the rail's link drops more often than the other rails' links."""
     now, window = inputs.path.past.read_at_boot_seconds, inputs.config.health.window
     since = max(now - window, 1)  # the drops of earlier boots have times up to 0
     recent = rail.past.link_drops.since(since)
-    # Once its interface has been switched off, as for a pod, a drop may be no more than that.
+    # If the interface has been switched off in this boot, as a pod does, a drop may not be a fault.
     if recent and not rail.past.was_switched_off:
         others = [other for other in inputs.path.rails if other is not rail]
         if rail.up and len(recent) - _drops_of_most(others, since, recent[0]) >= max(inputs.threshold, 1):
             return Fault(f"RDMA port {rail} dropped {len(recent)} times {within_window(inputs)}", action="drain")
         own = _unshared_drops(inputs, rail, others)
         if len(own) >= max(inputs.threshold, DROPS_IN_A_DAY) and own[-1] >= since:
-            return Fault(f"RDMA port {rail} dropped {len(own)} times in a day, by itself", action="drain")
-    # Once its counter has stopped, a rail can drop between two readings unseen.
+            return Fault(
+                f"RDMA port {rail} dropped {len(own)} times in a day, while the other rails stayed up", action="drain"
+            )
+    # Once its counter is at its maximum, a rail can drop between two readings without being noticed.
     is_counted = rail.reading and LINK_DOWNED not in rail.reading.saturated_errors
     return HEALTHY if rail.up and is_counted else UNKNOWN
 
@@ -208,21 +223,28 @@ def _is_flapping(inputs: NodeInput, rail: Port) -> Answer:
     opens="at once",
 )
 def rdma_port_flapping(inputs: NodeInput) -> Answer:
-    """A rail has dropped this many times more than most others within `health.window`, or alone five times in a day."""
-    return combined(inputs, {rail.key: _is_flapping(inputs, rail) for rail in inputs.path.rails})
+    """The link of a [rail](data-path.md) keeps dropping.
+
+    Within `health.window`, its drops exceed those of most other rails by at least the threshold. Five drops in a day
+    that no other rail shared also count.
+    """
+    return combined(inputs, {rail.key: _judge_drops(inputs, rail) for rail in inputs.path.rails})
 
 
 @condition(
     "watch",
     "quiet",
-    f"See whether it goes on. {CABLE}",
+    "Watch whether the errors continue. If they do, clean and reseat the cable at both ends, or replace it.",
     100,
     signals=("wire_errors",),
     path_part="rdma",
     opens="at once",
 )
 def rdma_errors_rising(inputs: NodeInput) -> Answer:
-    """This many symbol, receive, link-recovery or link-integrity errors on one RDMA port within `health.window`."""
+    """The errors on one RDMA port rose by at least the threshold within `health.window`.
+
+    Symbol, receive, link-recovery and link-integrity errors count.
+    """
     growth = inputs.trend.growth("wire_errors")
     answers: dict[str, Answer] = {}
     for port in (*inputs.path.rails, *inputs.path.other_ports):
@@ -238,30 +260,33 @@ def rdma_errors_rising(inputs: NodeInput) -> Answer:
 @condition(
     "watch",
     "stays clear",
-    f"Check its cable, its interface and the subnet manager, if it should be up. {IF_MEANT}",
+    f"If the port should be up, check its cable, its interface and the subnet manager. {IF_REMOVED}",
     opens="sustained",
     threshold_of="rdma_port_down",
     path_part="rdma",
 )
 def rdma_other_port_down(inputs: NodeInput) -> Answer:
-    """A port is down, and drains nothing: it is no rail, it was switched off, or it has never been up.
+    """An RDMA port that jobs may not need is down.
 
-    One that has never been up counts if its card is like the rails', or if it has a cable and no subnet manager.
+    It is not a [rail](data-path.md), or its interface was switched off, or it has never been up. A port that has never
+    been up counts only if its card is the same model as the rails' cards, or if it has a cable but no subnet manager.
     """
     path = inputs.path
     answers: dict[str, Answer] = {}
     for rail in path.rails:
         if _is_left_off_by_a_pod(inputs, rail):
-            answers[rail.key] = _is_down(path, rail, "watch")
+            answers[rail.key] = _judge_port_state(path, rail, "watch")
     for port in path.other_ports:
         if port.past.is_dismissed:
             continue
         if port.past.has_been_up and path.has_left_the_bus(port.past.address):
             answers[port.key] = Fault(f"RDMA port {port} is no longer on the PCI bus", action="watch", adds_up=False)
         elif port.past.has_been_up or (port.reading and port.reading.state == "init"):
-            answers[port.key] = _is_down(path, port, "watch")
+            answers[port.key] = _judge_port_state(path, port, "watch")
         elif port in path.unused_cards:
-            fault = Fault(f"RDMA port {port} is like the rails, and has never been up", action="watch", adds_up=False)
+            fault = Fault(
+                f"RDMA port {port} is the same model as the rails, but has never been up", action="watch", adds_up=False
+            )
             answers[port.key] = fault if port.up is False else UNKNOWN
     return combined(inputs, answers)
 
@@ -273,7 +298,10 @@ def rdma_other_port_down(inputs: NodeInput) -> Answer:
     path_part="rdma",
 )
 def rdma_firmware_stopped(inputs: EventInput) -> Answer:
-    """The kernel logged that the firmware of an RDMA card has stopped. Unless it is a rail's, it is only watched."""
+    """The kernel logged that the firmware of an RDMA card has stopped.
+
+    If the card has no [rail](data-path.md), the action is `watch`.
+    """
     ports = {port.past.address: port for port in (*inputs.path.other_ports, *inputs.path.rails)}
     answers: dict[str, Answer] = {}
     for event in filter(None, map(DeviceEvent.named, inputs.events)):

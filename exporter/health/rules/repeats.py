@@ -1,4 +1,4 @@
-"""A GPU that keeps failing."""
+"""The rule for a GPU that keeps failing."""
 
 from collections.abc import Iterator
 
@@ -11,20 +11,26 @@ DEFAULT_THRESHOLD = 3
 
 @condition(
     "drain",
-    "hold",
-    "Read gpunode-exporter history ADDRESS. Have the GPU reseated, or return it with the file from gpunode-exporter "
-    "evidence. To trust it again: gpunode-exporter ack ADDRESS --finding repeat_offender --note TEXT",
+    "ack, follows card",
+    "Read gpunode-exporter history ADDRESS. Have the GPU reseated, or request an RMA with the file from "
+    "gpunode-exporter evidence. To put it back in service, run: gpunode-exporter ack ADDRESS --finding "
+    "repeat_offender --note TEXT",
     DEFAULT_THRESHOLD,
     opens="at once",
 )
 def repeat_offender(inputs: GpuInput) -> Answer:
-    """This many of the GPU's [incidents](../guides/drained-node.md) began within one `health.repeat_window`."""
+    """The GPU keeps failing.
+
+    The number of its [incidents](../guides/drained-node.md) that began within one `health.repeat_window` has reached
+    the threshold.
+    """
     starts, window = inputs.incidents.starts, inputs.config.health.repeat_window
-    # Once a card is held, no incident grows too old. One may yet turn out to be the whole node's.
-    is_held = inputs.finding is not None or inputs.incidents.was_held_elsewhere
+    # Once a card is a repeat offender, its incidents do not expire. They are still counted again at each reading,
+    # because one may turn out to have been caused by the node.
+    is_already_an_offender = inputs.finding is not None or inputs.incidents.was_repeat_offender
     for together in repeated_incidents(starts, inputs.config):
         is_recent = abs(inputs.snapshot.taken_at.wall_seconds - together[-1]) <= window
-        if is_held or is_recent:
+        if is_already_an_offender or is_recent:
             count = len(starts) - starts.index(together[0])
             return Fault(f"it has had {count} incidents, the first at {time_in_words(together[0])}", count)
     return HEALTHY

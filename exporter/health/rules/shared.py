@@ -1,14 +1,15 @@
-"""The advice and the tests that several rules share."""
+"""Next steps and helper functions that several rules share."""
 
 from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, GpuInput, NodeInput
 
 RESET = "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot. Replace it if this comes back."
-# A finding whose next step begins with this sets no node condition on which a controller deletes the node.
+# A finding whose next step begins with this text sets no Kubernetes condition that makes a controller delete the node.
+# Saved findings contain the text, so it must not change.
 LET_THE_JOB_FINISH = "Let the running job finish"
 RESET_AFTER_THE_JOB = f"{LET_THE_JOB_FINISH}. Then run gpunode-exporter reset ADDRESS."
 REBOOT = "Drain the node and reboot it. If this comes back, reseat or replace the GPU."
-# A rule's next step is for its usual action. The evidence or the config can choose another, and the
-# dashboards and the alerts then give these.
+# A rule's next step is written for its usual action. If the evidence or the config chooses another action, the
+# dashboards and alerts show one of these general steps instead.
 STEP_OF_ACTION = {
     "watch": "Jobs can still run.",
     "drain": "Drain the node.",
@@ -18,8 +19,12 @@ STEP_OF_ACTION = {
 }
 
 
-def grown(inputs: GpuInput, signal: str, what: str, *parts: str) -> Answer:
-    """Whether a counter has grown by the threshold within the window. `what` may name the `{part}` that grew most."""
+def judge_growth(inputs: GpuInput, signal: str, what: str, *parts: str) -> Answer:
+    """Returns a fault if the `signal` counter has grown by at least the threshold within `health.window`.
+
+    `what` names the counter in the evidence, where `{part}` stands for the block or link that grew most. The answer is
+    UNKNOWN if there is no fault and one of the `parts` of the reading failed.
+    """
     part, amount = inputs.trend.largest(signal)
     if inputs.reading() is None:
         return UNKNOWN
@@ -29,7 +34,7 @@ def grown(inputs: GpuInput, signal: str, what: str, *parts: str) -> Answer:
 
 
 def failed_to_read(inputs: GpuInput, *parts: str) -> bool:
-    """Whether any of these parts is missing for a reason that may pass."""
+    """Returns True if any of these parts of the GPU's reading is missing for a reason other than being unsupported."""
     gaps = inputs.gpu.reading.gaps if inputs.gpu.reading else {}
     failed = gaps.keys() & parts
     return bool(failed) and any(gaps[part].reason != "unsupported" for part in failed)

@@ -1,11 +1,18 @@
-"""Heat and power brakes. They need load to show, so a GPU that has been drained looks repaired."""
+"""Rules for thermal slowdowns and power brakes.
+
+These show only under load, so a GPU on a drained node looks repaired. Their findings therefore end only after the GPU
+has run under load without slowing down.
+"""
 
 from msgspec.structs import replace
 
 from exporter.health.rule import HEALTHY, Answer, Fault, GpuInput, condition
-from exporter.health.rules.shared import grown
+from exporter.health.rules.shared import judge_growth
 
-THEN = "Then run a load on it for health.window, or run gpunode-exporter ack ADDRESS. A reboot does not end this."
+HOW_TO_CLEAR = (
+    "Then run a load on the GPU for as long as health.window, or run gpunode-exporter ack ADDRESS. A reboot does not "
+    "clear this finding."
+)
 # Once a GPU is drained, this share of the threshold is enough to show that it is not repaired.
 SHARE_TO_STAY = 0.1
 THROTTLE_PARTS = ("throttle", "throttle_time")
@@ -14,42 +21,42 @@ THROTTLE_PARTS = ("throttle", "throttle_time")
 def _slowed_down(inputs: GpuInput, signal: str) -> Answer:
     if inputs.is_draining:
         inputs = replace(inputs, threshold=inputs.threshold * SHARE_TO_STAY)
-    return grown(inputs, signal, "s of slowdown ({part})", *THROTTLE_PARTS)
+    return judge_growth(inputs, signal, "s of slowdown ({part})", *THROTTLE_PARTS)
 
 
 @condition(
     "drain",
     "load",
-    f"Check the fans, the airflow or coolant, and the heat sink. {THEN}",
+    f"Check the fans, the airflow or coolant, and the heat sink. {HOW_TO_CLEAR}",
     300,
     signals=("thermal", "mild_thermal"),
     opens="at once",
     needs=THROTTLE_PARTS,
 )
 def thermal_slowdown(inputs: GpuInput) -> Answer:
-    """Heat has held the clocks down for this many seconds within `health.window`.
+    """Heat has slowed the GPU's clocks for at least the threshold, in seconds, within `health.window`.
 
-    NVIDIA's software slowdown, which only holds a GPU at its top operating temperature, is watched.
+    For NVIDIA's software slowdown, which only keeps a GPU at its maximum operating temperature, the action is `watch`.
     """
     if (answer := _slowed_down(inputs, "thermal")) is not HEALTHY:
         return answer
-    mild = grown(inputs, "mild_thermal", "s of slowdown ({part})")
+    mild = judge_growth(inputs, "mild_thermal", "s of slowdown ({part})")
     return mild._replace(action="watch") if isinstance(mild, Fault) else mild
 
 
 @condition(
     "drain",
     "load",
-    f"Check the power supplies and their feeds, in the BMC's log. {THEN}",
+    f"Check the BMC's log for faults in the power supplies and their feeds. {HOW_TO_CLEAR}",
     300,
     signals=("brake",),
     opens="at once",
     needs=THROTTLE_PARTS,
 )
 def power_brake(inputs: GpuInput) -> Answer:
-    """A brake from outside the GPU has held the clocks down for this many seconds within `health.window`.
+    """An external signal has slowed the GPU's clocks for at least the threshold, in seconds, within `health.window`.
 
-    That is NVIDIA's power brake, or AMD's PROCHOT. A power cap does not count.
+    The signal is NVIDIA's power brake or AMD's PROCHOT. A power cap does not count.
     """
     return _slowed_down(inputs, "brake")
 

@@ -43,7 +43,7 @@
   timeline:
     - set: {gpu: 2, recovery_action: reboot_node}
     - read: 2
-    - expect: {verdict: reboot, findings: {recovery_action: 2}, reason: reboot_node}
+    - expect: {verdict: reboot, findings: {recovery_action: 2}, reason: requests a reboot of the node}
     - set: {gpu: 2, recovery_action: none}
     - reboot
     - read: 2

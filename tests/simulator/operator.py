@@ -14,7 +14,7 @@ READINGS_OF_ADVICE = {
     r"reseat the cable.*Then run gpunode-exporter ack": ("recable and ack",),
     r"reseat the cable": ("recable",),
     r"reboot it\. If the card is still missing, reseat": ("reboot", "refit"),
-    r"Check the (fans|power supplies).*run a load": ("mend and load", "mend and ack"),
+    r"Check the (fans|BMC.*power supplies).*run a load": ("mend and load", "mend and ack"),
     r"Fix the fans.*ack": ("mend and ack",),
     r"memory test": ("memory test",),
     r"have it replaced.*shows no serial number, run gpunode-exporter ack": ("swap and ack",),

@@ -19,7 +19,7 @@ NVIDIA_CONDITIONS = {
     "repair_pending": ({"RemappedRows": (0, 1, 1, 0)}, "reset", "row_remap"),
     "repair_failed": ({"RemappedRows": (0, 1, 0, 1)}, "replace", "could not be remapped"),
     "ecc_disabled": ({"EccMode": (1, 0)}, "watch", "after the next reset"),
-    "recovery_action": (field("GET_GPU_RECOVERY_ACTION", 2, UINT), "reboot", "reboot_node"),
+    "recovery_action": (field("GET_GPU_RECOVERY_ACTION", 2, UINT), "reboot", "requests a reboot of the node"),
     "link_down": (field("NVLINK_GET_STATE", 0, UINT, scope=7), "drain", "1 of 18 NVLink links down: port 7"),
     "link_errors_rising": (field("NVLINK_ERROR_DL_CRC", 100, scope=3), "watch", "100 errors on NVLink 3"),
     "link_recovering": (field("NVLINK_ERROR_DL_RECOVERY", 1, scope=4), "watch", "NVLink 4"),

@@ -1,1 +1,1 @@
-"""What lies between a job and its GPUs: RDMA ports, the PCIe tree and NVSwitches."""
+"""Reads the hardware that carries the GPUs' data: RDMA ports, the PCIe tree and NVSwitches."""

@@ -1,4 +1,4 @@
-"""Whether the RDMA ports can be read, and whether the host lets GPUs reach their peers over PCIe."""
+"""Checks that the RDMA ports can be read, and that the host lets GPUs reach their peers over PCIe."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ TRANSLATING = ("DMA", "DMA-FQ")
 
 @check("rdma_readable")
 def rdma_readable(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """Each RDMA port gave its state in this reading. One that did not is a warning, and never a drain."""
+    """The state of each RDMA port can be read. An unreadable port is a warning, and never drains the node."""
     path = snapshot.find(DataPath)
     if not path or not path.ports or snapshot.partial:
         return
@@ -23,14 +23,13 @@ def rdma_readable(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
         suggestion = f"Look for the cause in the kernel log: journalctl -k -g {port.address}"
         yield CheckResult.of("warn", message, suggestion, f"{port.device}/{port.port}")
     if not unread:
-        yield CheckResult.of(
-            "ok", f"RDMA ports: {len(path.ports)} readable, {sum(bool(it.up) for it in path.ports)} up"
-        )
+        ports_up = sum(bool(port.up) for port in path.ports)
+        yield CheckResult.of("ok", f"RDMA ports: {len(path.ports)} readable, {ports_up} up")
 
 
 @check("pcie_iommu")
 def pcie_iommu(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """On bare-metal x86 with several NVIDIA GPUs, the IOMMU does not translate for them. It is only an advisory."""
+    """The IOMMU does not translate addresses for NVIDIA GPUs. This advisory is for bare-metal x86 with several GPUs."""
     settings = _peer_settings(snapshot)
     if translated := [gpu for gpu, mode in settings.iommu_modes.items() if mode in TRANSLATING]:
         where = "every GPU" if len(translated) == len(snapshot.gpus) else ", ".join(translated)
@@ -47,7 +46,7 @@ def pcie_iommu(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
 
 @check("pcie_acs")
 def pcie_acs(snapshot: Snapshot, config: Config) -> Iterator[CheckResult]:
-    """On bare metal, no switch sends a GPU's peer traffic through the CPU. It needs root, and is only an advisory."""
+    """No PCIe switch sends a GPU's peer-to-peer traffic through the CPU. This advisory needs root and bare metal."""
     settings = _peer_settings(snapshot)
     if ports := [port for port, redirects in settings.acs_redirects.items() if redirects]:
         message = f"Peer-to-peer traffic may be slow or stall, as ACS sends it through the CPU at {', '.join(ports)}"

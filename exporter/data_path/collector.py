@@ -26,7 +26,7 @@ class RdmaCollector(FamilyCollector):
     families = (
         per_port(
             "rdma_port_info",
-            "An RDMA port. gpu is the nearest on PCIe, and empty unless that is certain. Kept for up to a minute.",
+            "An RDMA port. gpu is the nearest GPU on PCIe, or empty if no single GPU is. Cached for up to a minute.",
             lambda port: {(port.link_layer, port.gpu): 1},
             by=("link_layer", "gpu"),
         ),
@@ -46,7 +46,7 @@ class RdmaCollector(FamilyCollector):
         ),
         per_port(
             "rdma_port_missing_info",
-            "A part of the port's reading that is left off the page, and why.",
+            "A part of the port's reading that could not be read, and why.",
             lambda port: {(part, gap.reason): 1 for part, gap in port.gaps.items()},
             by=("part", "reason"),
         ),
@@ -66,7 +66,7 @@ class AerCollector(FamilyCollector):
         ),
         per_device(
             "pcie_missing_info",
-            "An error count of this PCI function that is left off the page, and why.",
+            "An error count of this PCI function that could not be read, and why.",
             lambda device: {(part, gap.reason): 1 for part, gap in device.gaps.items()},
             by=("part", "reason"),
         ),

@@ -1,4 +1,4 @@
-"""The data path of `--demo`: beside each GPU an InfiniBand card, on a PCIe switch that the two share."""
+"""Simulates the data path for `--demo`. Each GPU shares a PCIe switch with one InfiniBand card."""
 
 from exporter.config.schema import DataPathSettings
 from exporter.data_path.readings import LINK_DOWNED, WIRE_ERRORS, DataPath, DeviceKind, PciDevice, PcieLink, RdmaPort
@@ -10,7 +10,7 @@ MODELS: dict[DeviceKind, str] = {"rdma": "15b3:1021", "bridge": "1000:c030"}
 
 
 def simulated_data_path(parts: DataPathSettings, seconds: float) -> DataPath:
-    """`seconds` is how long the demo has run."""
+    """Returns the data path after the demo has run for `seconds`."""
     ports, devices, links = [], {}, []
     for number, gpu in enumerate(AMD + NVIDIA):
         bus = int(gpu[5:7], 16)
@@ -24,7 +24,9 @@ def simulated_data_path(parts: DataPathSettings, seconds: float) -> DataPath:
             devices[above_gpu] = devices[above_card] = _device(parts, "bridge", root, upstream)
             devices[gpu] = _device(parts, "gpu", root, upstream, above_gpu)
             ends = [(root, upstream, ""), (above_gpu, gpu, gpu), (above_card, card, "")]
-            links += [PcieLink(*it, 16, 16, GEN_5, GEN_5) for it in ends if it[1] in devices]
+            for upper, lower, link_gpu in ends:
+                if lower in devices:
+                    links.append(PcieLink(upper, lower, link_gpu, 16, 16, GEN_5, GEN_5))
     return DataPath(tuple(ports), devices, tuple(links))
 
 

@@ -1,6 +1,6 @@
-"""What NVSwitches and RDMA cards log. The first row that matches counts.
+"""The kernel messages of NVSwitches and RDMA cards. A message is the first event that it matches.
 
-docs/reference/events.md is generated from these rows.
+docs/reference/events.md is generated from this table.
 """
 
 import re
@@ -25,7 +25,7 @@ def _mlx5(function: str, words: str) -> Wording:
     return Wording(pattern, example, "mlx5/core/health.c", "not established")
 
 
-# The driver picks the word at run time, so one code can be fatal on one line and not on another.
+# An SXid is judged by the severity in its line and not by its code, because the driver picks the severity at run time.
 EVENTS = (
     KernelEvent(
         "fatal", "fatal", _sxid("Fatal", "20034, Fatal, Link 30 LTSSM Fault Up", "intr_nvswitch.h"), "sxid_serious"
@@ -80,9 +80,9 @@ PATTERNS = [(event.name, re.compile(wording.pattern)) for event in EVENTS for wo
 
 
 class DeviceEvent(NamedTuple):
-    """An event of a device that is no GPU. It is counted for the node, under a name that holds these fields."""
+    """An event of an NVSwitch or RDMA card. It is counted for the node, under a name made of these fields."""
 
-    kind: str  # its row of the table
+    kind: str  # the name of one of EVENTS
     address: str
     sxid: str = ""
 

@@ -1,4 +1,4 @@
-"""Wires the data path into the exporter. It has no survey: the sampler reads it beside the GPUs."""
+"""Registers the data path's metrics and checks. The sampler reads the data path together with the GPUs."""
 
 from exporter.core.feature import Feature
 from exporter.data_path.checks import CHECKS

@@ -1,4 +1,4 @@
-"""Reads the data path at every reading, beside the GPUs, through a worker that exists only if there is work for it."""
+"""Reads the data path together with the GPUs, in a worker that runs only if there is something to read."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ from exporter.workers.worker import Outcome, WorkerSpec
 
 Request = TypeVar("Request", bound=Hashable)
 T = TypeVar("T")
-# How long a reading waits for what missed its deadline the last time.
+# How long a reading waits for a request that missed its previous deadline.
 RETRY_SECONDS = 0.2
 # The GPUs take longest to answer, so their calls go out first.
 HEAD_START_SECONDS = 0.001
@@ -31,7 +31,7 @@ SHUTDOWN_GRACE_SECONDS = 0.2
 
 
 class DataPathPoll:
-    """One reading of the data path. Answers land as they come, so `record` can be had before the slowest is in."""
+    """One reading of the data path in progress. `record` returns the answers that have arrived so far."""
 
     def __init__(self, topology: Topology, identities: Mapping[PortRequest, RdmaPort], deadline: float) -> None:
         self.topology = topology
@@ -59,7 +59,7 @@ class DataPathPoll:
         outcome = self.ports.get(request, Outcome(failure=UNANSWERED))
         if outcome.value:
             return outcome.value
-        # The link layer stays known, so that the port's labels hold still.
+        # The last known link layer is kept, so that the port's labels do not change.
         known = self._identities.get(request)
         return RdmaPort(
             request.device,
@@ -83,7 +83,7 @@ class DataPathPoll:
 
 
 class DataPathReader:
-    """Keeps the topology and the worker. It has a pool of its own, so that `pause` never waits for a blocked port."""
+    """Reads the data path through a worker in a separate pool, so that `pause` never waits for a blocked port."""
 
     def __init__(self, config: Config) -> None:
         self.pool = WorkerPool()
@@ -110,7 +110,7 @@ class DataPathReader:
             await self._worker.open(poll.deadline)
 
     async def read(self, poll: DataPathPoll, *, paused: bool) -> None:
-        """Returns by the poll's deadline, whatever the cards do."""
+        """Fills in the poll, and returns by its deadline even if a card does not answer."""
         topology = poll.topology
         if not topology.needs_worker:
             self._worker.stop()
@@ -158,7 +158,7 @@ class DataPathReader:
     async def _ask(
         self, method: Callable[[DataPathSource, Request], T], request: Request, deadline: float
     ) -> Outcome[T]:
-        """What has missed one deadline gets only a moment, until it has shown that it can meet one again."""
+        """Calls the worker. A request that has timed out gets only RETRY_SECONDS until it answers quickly again."""
         if request in self._overdue:
             late = self._worker.worker.late_answer(method, request) if self._worker.worker else None
             if not (late and late.seconds and late.seconds < self._config.sampling.deadline / 2):

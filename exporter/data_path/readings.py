@@ -1,10 +1,10 @@
-"""RDMA ports, PCI devices and their links, as one reading found them. Unknown is None, or a missing key."""
+"""The records of RDMA ports, PCI devices and their links. An unknown value is None, or its key is missing."""
 
 from typing import Literal
 
 from exporter.base.records import Failure, Record
 
-# The errors that blame this node's card or cable. The others also come of congestion, a dead peer or the job.
+# These errors point to this node's card or cable. Congestion, a dead peer or the job can cause the others.
 WIRE_ERRORS = ("symbol", "receive", "link_recovery", "link_integrity")
 LINK_DOWNED = "link_downed"
 # The state of a RoCE port whose network interface is not up. Its physical state is that of a pulled cable.
@@ -28,9 +28,9 @@ class RdmaPort(Record, frozen=True):
     receive_bytes_total: int | None = None
     transmit_bytes_total: int | None = None
     errors_total: dict[str, int] = {}
-    # Counters that have stopped at their largest value. They are no true counts, and are not in `errors_total`.
+    # Counters that have stopped at their largest value. They are not true counts, so they are not in `errors_total`.
     saturated_errors: dict[str, int] = {}
-    # It has neither `counters/` nor `hw_counters/`. The kernel shows them only in the device's own network namespace.
+    # True if it has no `counters/` or `hw_counters/`, which the kernel shows only in the device's network namespace.
     hides_counters: bool = False
     gaps: dict[str, Failure] = {}
 
@@ -50,11 +50,11 @@ class PciDevice(Record, frozen=True):
 
 
 class PcieLink(Record, frozen=True):
-    """The link from a root port or a switch's port to the device below it. Each maximum is the lesser of both ends'."""
+    """The link from a root port or a switch's port to the device below it. Each maximum is what both ends support."""
 
     upper: str
     lower: str
-    gpu: str = ""  # if it is that GPU's own link, which slows at idle. An AMD GPU's is above a switch of its own
+    gpu: str = ""  # set for a GPU's own link, which slows at idle. On AMD, that is above the card's built-in switch
     width_lanes: int | None = None
     max_width_lanes: int | None = None
     transfers_per_second: float | None = None
@@ -62,7 +62,7 @@ class PcieLink(Record, frozen=True):
 
 
 class PeerSettings(Record, frozen=True):
-    """The host's settings that bear on peer-to-peer traffic, for only those GPUs and switch ports where they matter."""
+    """The host's settings that affect peer-to-peer traffic, for the GPUs and switch ports where they matter."""
 
     iommu_modes: dict[str, str] = {}  # by GPU, as the kernel spells them: identity, DMA, DMA-FQ
     acs_redirects: dict[str, bool] = {}  # by switch port
@@ -77,6 +77,6 @@ class DataPath(Record, frozen=True):
     devices: dict[str, PciDevice] | None = None
     links: tuple[PcieLink, ...] = ()
     peer_settings: PeerSettings | None = None
-    hides_links: bool = False  # as a virtual machine does: some GPU has no real bridge above it
+    hides_links: bool = False  # True if some GPU has no real bridge above it, as in a virtual machine
     links_failure: Failure | None = None  # if no link could be read
     errors_failure: Failure | None = None  # if no AER count could be read

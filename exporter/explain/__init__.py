@@ -1,1 +1,1 @@
-"""The work of `explain`: judges kernel log text from any machine, by the daemon's parser and rules."""
+"""The `explain` command, which judges kernel log text from any machine with the daemon's parser and rules."""

@@ -11,7 +11,7 @@ from exporter.health.kernel_lines import MAX_DISORDER_SECONDS, KernelLine
 from exporter.health.kernel_records import counts_from_zero_again
 from exporter.health.rules.logged import EVENTS
 
-LONGEST_SECONDS = 1e8  # three years; past this, a float cannot hold a tick
+LONGEST_SECONDS = 1e8  # three years; beyond this, a float is too coarse to add TICK_SECONDS
 
 
 class TimedEvent(NamedTuple):
@@ -22,7 +22,7 @@ class TimedEvent(NamedTuple):
 
 
 class Marks(NamedTuple):
-    """What shows that two segments are from the same boot."""
+    """A segment's lines and dates, which are compared to tell whether two segments are from the same boot."""
 
     faults: set[object]
     other_lines: set[object]
@@ -83,19 +83,19 @@ class Boot:
         """Returns the last event of each kind, in the order of their first lines, with times that keep their order."""
         keys, lines, dates = [], [], []
         for segment in self.segments:
-            for key, sighting in sorted(segment.sightings.items(), key=lambda item: item[1].number):
+            for key, last_event in sorted(segment.last_events.items(), key=lambda item: item[1].number):
                 keys.append(key)
-                lines.append(sighting.line)
-                dates.append(self._calendar.seconds(sighting.line.date, segment))
+                lines.append(last_event.line)
+                dates.append(self._calendar.seconds(last_event.line.date, segment))
         timed = list(zip(_times(lines, dates), keys, lines, strict=True))
-        # Within a segment the order of the lines is surer than their times, since a clock can be set back.
-        if sum(bool(segment.sightings) for segment in self.segments) > 1:
+        # Within a segment the order of the lines is more reliable than their times, since a clock can be set back.
+        if sum(bool(segment.last_events) for segment in self.segments) > 1:
             timed.sort(key=lambda item: item[0])
         latest, seconds = {}, 0.0
         for own_seconds, key, line in timed:
             seconds = max(own_seconds, seconds + TICK_SECONDS)
             latest[key] = TimedEvent(LoggedEvent(*key, seconds), line)
-        first_seen = [key for segment in self.segments for key in segment.sightings]
+        first_seen = [key for segment in self.segments for key in segment.last_events]
         return [latest[key] for key in dict.fromkeys(first_seen)]
 
 
@@ -158,7 +158,7 @@ def _marks_of(segment: Segment, calendar: Calendar) -> Marks:
     other_lines: set[object] = set()
     for line in segment.opening_lines:
         other_lines |= _identities(line, calendar.seconds(line.date, segment))
-    for (_, event), (_, line) in segment.sightings.items():
+    for (_, event), (_, line) in segment.last_events.items():
         identities = _identities(line, calendar.seconds(line.date, segment))
         if event in EVENTS and not EVENTS[event].finding:
             other_lines |= identities

@@ -24,7 +24,7 @@ class Period(NamedTuple):
 
 
 class Calendar:
-    """Knows the date on which each segment ends. Logs are taken to end within six months of each other."""
+    """Gives a year to the dates in each segment. It assumes that all logs end within six months of each other."""
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         self._ends: dict[Segment, datetime] = {}
@@ -75,7 +75,7 @@ def _date_before(text: bytes, later: datetime, lead: timedelta) -> datetime | No
 
 
 def _possible_dates(text: bytes, year: int) -> list[datetime]:
-    """Returns the date in this year and in those beside it. They are all the same if the text names its year."""
+    """Returns the date in the given year, the one before and the one after. All are equal if the text has a year."""
     dates = []
     for near_year in (year - 1, year, year + 1):
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Reads the files, judges each boot, and adds the latest boot's findings up to a verdict."""
+"""Reads the files, judges each boot, and makes a verdict from the latest boot's findings."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -40,7 +40,7 @@ class Explanation(NamedTuple):
 
 
 def explain_files(names: Iterable[str], config: Config) -> Explanation:
-    """Returns the verdict. As in the daemon, a log that was read in part is unknown unless a finding drains."""
+    """Returns the verdict. If a log was read only in part, it is unknown unless a finding drains the node."""
     reader, gaps = SegmentReader(), []
     for name in oldest_first(names):
         label = "stdin" if name == STDIN else name
@@ -55,7 +55,7 @@ def explain_files(names: Iterable[str], config: Config) -> Explanation:
         judged = tuple(_judged(boot, config) for boot in boots)
     except Refused as error:
         return Explanation("unknown", "none", str(error))
-    gaps += _doubts(reader, boots)
+    gaps += _input_problems(reader, boots)
     notes = _notes(reader, boots)
 
     findings = judged[0].findings if judged else []
@@ -81,18 +81,18 @@ def _reason(findings: list[Finding]) -> str:
     return f"{cause.name}: {subject}: {cause.evidence}{more}"
 
 
-def _doubts(reader: SegmentReader, boots: list[Boot]) -> list[str]:
-    """Returns the reasons why this text may hold an open fault that was not found."""
-    doubts = []
+def _input_problems(reader: SegmentReader, boots: list[Boot]) -> list[str]:
+    """Returns the reasons why this text may contain an open fault that was not found."""
+    problems = []
     if reader.damaged_line:
         advice = "Put each line back as the kernel wrote it, with nothing before its time"
-        doubts.append(f'a line that may show a fault was changed in copying: "{reader.damaged_line}". {advice}')
+        problems.append(f'a line that may show a fault was changed in copying: "{reader.damaged_line}". {advice}')
     hosts = sorted({host.decode().partition(".")[0] for host in reader.hosts} - {"localhost"})
     if len(hosts) > 1:
-        doubts.append(f"the lines are from several machines, such as {hosts[0]} and {hosts[1]}. Give one at a time")
+        problems.append(f"the lines are from several machines, such as {hosts[0]} and {hosts[1]}. Give one at a time")
     if any(boot.runs_backwards() for boot in boots):
-        doubts.append("the dates run backwards. Give the oldest line first")
-    return doubts
+        problems.append("the dates run backwards. Give the oldest line first")
+    return problems
 
 
 def _notes(reader: SegmentReader, boots: list[Boot]) -> list[str]:

@@ -38,7 +38,7 @@ def findings_of(timed_events: Collection[TimedEvent], config: Config) -> list[Fi
     now = Moment(last_seconds, last_seconds)
     devices = filter(None, (DeviceEvent.named(event.event) for event in events))
     path = RememberedPath(network_functions={device.address: "" for device in devices if not device.sxid})
-    # A log that has been read before has no fault that is only watched because of its age.
+    # On its first read of a log, the tracker only watches old faults. `has_read_log` turns that off.
     saved = State(STATE_VERSION, has_read_log=True, path=path)
     tracker = Tracker(saved, "", _for_a_log(config), now, is_daemon=False)
     snapshot = _snapshot(timed_events, config, now)

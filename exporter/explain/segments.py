@@ -1,6 +1,6 @@
 """Splits log text into segments: runs of lines that are from one boot, and from one file or one section of a file.
 
-A segment keeps only the last line of each kind of event, as the daemon does with a backlog, so it does not grow.
+A segment keeps only the last line of each kind of event, so its size does not depend on the length of the log.
 """
 
 import re
@@ -31,7 +31,7 @@ MAX_HOSTS = 8
 OPENING_LINES = 8  # of the drivers, kept to recognise a segment that repeats another
 LINES_TO_TRY = 100  # of each block, until one of them is the kernel's
 
-# An nvidia-bug-report has a rule before each section, and a heading before each log.
+# An nvidia-bug-report has a line of underscores before each section, and a heading before each log.
 SECTION_RULE = b"_" * 44
 LOG_HEADING = re.compile(
     rb"[\s>]*(?:(?P<dmesg>dmesg)|journalctl -b -(?P<boots_ago>\d)"
@@ -50,7 +50,7 @@ XID_START = "NVRM: Xid ("
 XID_WITH_CODE = re.compile(r"NVRM: Xid \([^)]*\): \d")
 
 
-class Sighting(NamedTuple):
+class LastEvent(NamedTuple):
     """The last line of one kind of event."""
 
     number: float  # its place among the segment's events
@@ -67,7 +67,7 @@ class Segment:
         self.starts_boot = starts_boot
         self.has_banner = False  # or journalctl's marker
         self.has_lines = False
-        self.sightings: dict[tuple[str, str], Sighting] = {}  # by GPU and event, in the order of their first lines
+        self.last_events: dict[tuple[str, str], LastEvent] = {}  # by GPU and event, in the order of their first lines
         self.opening_lines: list[KernelLine] = []
         self.first_date = self.last_date = b""
         self.first_timed: KernelLine | None = None  # of the lines that give an uptime
@@ -85,8 +85,8 @@ class Segment:
     def add_event(self, event: LoggedEvent, number: int, line: KernelLine) -> None:
         if event.boot_seconds != number:
             # The end of a user's reset has the time of its start.
-            line = next((seen.line for seen in self.sightings.values() if seen.number == event.boot_seconds), line)
-        self.sightings[event.gpu, event.event] = Sighting(event.boot_seconds, line)
+            line = next((seen.line for seen in self.last_events.values() if seen.number == event.boot_seconds), line)
+        self.last_events[event.gpu, event.event] = LastEvent(event.boot_seconds, line)
 
 
 class SegmentReader:
@@ -112,12 +112,12 @@ class SegmentReader:
             if number == 0 and FIELDS.match(block):
                 raise Refused(FIELDS_PROBLEM)
             text = selector.complete_lines(block)
-            for line in selector.select(text, EVENT_WORDS + HEADING_WORDS, self._telling_offsets(text)).values():
+            for line in selector.select(text, EVENT_WORDS + HEADING_WORDS, self._boundary_offsets(text)).values():
                 self._add_text(line)
         if not self._has_kernel_lines:
             raise Damaged("it has no kernel lines. Give the output of dmesg or journalctl -k, as text or gzip")
 
-    def _telling_offsets(self, text: bytes) -> Iterator[int]:
+    def _boundary_offsets(self, text: bytes) -> Iterator[int]:
         """Yields an offset in each line that may show where a boot or a section begins or ends."""
         yield 0
         if b"kernel: " in text:
@@ -160,10 +160,10 @@ class SegmentReader:
         segment.add_line(line)
         if reported := self._joiner.events_in(line.message):
             self._event_lines += 1
-            kinds_before = len(segment.sightings)
+            kinds_before = len(segment.last_events)
             for event in self._interpreter.interpret(reported, self._event_lines):
                 segment.add_event(event, self._event_lines, line)
-            self._event_kinds += len(segment.sightings) - kinds_before
+            self._event_kinds += len(segment.last_events) - kinds_before
             if self._event_kinds > MAX_EVENT_KINDS:
                 raise Refused(f"it has more than {MAX_EVENT_KINDS:,} different events. Give the last part of it")
             if line.host and len(self.hosts) < MAX_HOSTS:

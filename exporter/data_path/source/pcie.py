@@ -10,7 +10,7 @@ from exporter.base.sysfs import read_attribute, read_text
 from exporter.data_path.readings import PcieLink, PeerSettings, Severity
 from exporter.data_path.source.requests import LinkEnds, LinksRequest, PeersRequest
 
-# Each file, and the start of its total. The lines above that need not add up to it, and their names vary.
+# Each severity's file, and the label of its total. The file's other lines vary, and may not add up to the total.
 AER_FILES: dict[Severity, tuple[str, bytes]] = {
     "corrected": ("aer_dev_correctable", b"TOTAL_ERR_COR "),
     "nonfatal": ("aer_dev_nonfatal", b"TOTAL_ERR_NONFATAL "),
@@ -91,7 +91,7 @@ def read_peer_settings(request: PeersRequest) -> PeerSettings:
 
 
 def _is_asleep(folder: str) -> bool:
-    """Newer kernels wake a device to read its link, and older ones read all ones."""
+    """Returns True for a suspended device. Reading its link would wake it, or on older kernels give all ones."""
     try:
         return read_attribute(f"{folder}/power/runtime_status").startswith(ASLEEP)
     except SourceError:

@@ -16,7 +16,7 @@ from exporter.data_path.readings import LINK_DOWNED, SWITCHED_OFF, RdmaPort
 from exporter.data_path.source.requests import PortRequest
 
 RECEIVE, TRANSMIT = "receive_bytes", "transmit_bytes"
-# The files of `counters/`, with their bits (Linux, drivers/infiniband/core/sysfs.c). Each stops at all ones.
+# The files of `counters/`, with their widths (Linux, drivers/infiniband/core/sysfs.c). Each stops at all ones.
 STANDARD_ERRORS = {
     "symbol": ("symbol_error", 16),
     "receive": ("port_rcv_errors", 16),
@@ -25,7 +25,7 @@ STANDARD_ERRORS = {
     LINK_DOWNED: ("link_downed", 8),
     "transmit_discard": ("port_xmit_discards", 16),
 }
-# These count words. They have 32 bits on old cards and 64 on the rest, and nothing says which.
+# These count 4-byte words. They have 32 bits on old cards and 64 on the rest, and nothing says which.
 STANDARD_TRAFFIC = {RECEIVE: "port_rcv_data", TRANSMIT: "port_xmit_data"}
 WORD_BYTES = 4
 # The files of `hw_counters/`. Those of one choice are added up.
@@ -65,7 +65,7 @@ class Counter(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """What is kept of a port from one scan of the topology to the next."""
+    """The properties of a port that are cached from one scan of the topology to the next."""
 
     scan: int
     link_layer: str
@@ -83,7 +83,7 @@ class Refusal(NamedTuple):
 
 
 class PortReader:
-    """Reads one port again and again."""
+    """Reads one port, and remembers which counters its card has refused to give."""
 
     def __init__(self) -> None:
         self._constants: Constants | None = None

@@ -39,7 +39,7 @@ NO_AER = {"errors": Failure("unsupported")}
 
 
 class Topology(NamedTuple):
-    """The devices on the data path, with no values yet, and what to ask the worker for. None is nothing to ask."""
+    """The devices on the data path and the requests that read their values. A request is None if it is not needed."""
 
     devices: dict[str, PciDevice] | None = None
     ports: tuple[PortRequest, ...] = ()
@@ -66,7 +66,7 @@ class TopologyCache:
     def current(
         self, config: Config, bus: Mapping[str, BusDevice], our_gpus: Collection[str], now_seconds: float
     ) -> Topology:
-        """`bus` has every GPU on the PCI bus, of which `our_gpus` are neither ignored nor passed through."""
+        """Returns the topology. `bus` has every GPU, and `our_gpus` those that are not ignored or passed through."""
         sysfs, parts = config.sampling.sysfs, config.data_path
         folder = f"{sysfs}/bus/pci/devices"
         if not (parts.rdma or parts.pcie or parts.nvswitch):
@@ -90,7 +90,7 @@ class TopologyCache:
 
 
 class Scan:
-    """One look at the PCI bus and the RDMA devices. If it is not complete, the next reading should look again."""
+    """One scan of the PCI bus and the RDMA devices. If it is incomplete, the next reading scans again."""
 
     def __init__(self, config: Config, bus: Mapping[str, BusDevice], our_gpus: Collection[str], number: int) -> None:
         self.is_complete = True
@@ -136,7 +136,7 @@ class Scan:
         return Topology(devices, ports, errors, links, self._peers(real, rdma_names), hides_links)
 
     def _physical_functions(self, functions: Collection[str]) -> dict[str, int]:
-        """The class of each that is no GPU, or -1 if it cannot be read. In a guest every function counts."""
+        """Returns the PCI class of each function but GPUs and a host's virtual functions, or -1 if it is unreadable."""
         classes = {}
         for address in functions:
             if address not in self._bus and not link_name(f"{self._folder}/{address}/physfn"):
@@ -147,18 +147,18 @@ class Scan:
         return classes
 
     def _switch_managers(self, classes: Mapping[str, int]) -> list[str]:
-        """A B200 or B300 manages its NVSwitches through a ConnectX-7 with four InfiniBand functions in one slot."""
-        cards = [it for it in classes if classes[it] in INFINIBAND_CLASSES and self._model(it) == CONNECTX_7]
+        """Returns the functions that manage a B200's or B300's NVSwitches: four of a ConnectX-7 in one slot."""
+        cards = [card for card in classes if classes[card] in INFINIBAND_CLASSES and self._model(card) == CONNECTX_7]
         functions_in_slot = Counter(address.rpartition(".")[0] for address in cards)
         return [address for address in cards if functions_in_slot[address.rpartition(".")[0]] == 4]
 
     def _azure_ethernet(self, classes: Mapping[str, int]) -> list[str]:
-        """Azure takes these away while it services the host, and their traffic goes on over the VMBus."""
+        """Returns Azure's accelerated Ethernet functions, which disappear whenever Azure services the host."""
         ethernet = (address for address, pci_class in classes.items() if pci_class == ETHERNET_CLASS)
         return [address for address in ethernet if HYPER_V_BUS.search(os.path.realpath(f"{self._folder}/{address}"))]
 
     def _rdma_names(self, names: Collection[str], functions: Collection[str]) -> dict[str, str]:
-        """The RDMA device of each function that has one. The parent of a subfunction's is not a PCI function."""
+        """Returns the RDMA device of each PCI function that has one, without subfunctions and software devices."""
         found: dict[str, list[str]] = {}
         for name in names:
             folder = f"{self._rdma_folder}/{name}"
@@ -167,7 +167,7 @@ class Scan:
                 found.setdefault(address, []).append(name)
 
         def own_device_first(name: str) -> tuple[int, int, str]:
-            """A card's management device has a port for each plane, and its representors have later numbers."""
+            """Sorts a card's own device before its management device (more ports) and representors (later names)."""
             return len(names_in(f"{self._rdma_folder}/{name}/ports")), len(name), name
 
         return {address: min(names, key=own_device_first) for address, names in found.items()}
@@ -231,10 +231,10 @@ class Scan:
         return LinksRequest(self._folder, links, self._number) if links else None
 
     def _has_own_switch(self, address: str) -> bool:
-        """The link inside an AMD GPU's package shows full width whatever the slot gives."""
+        """Returns True for an AMD GPU with a built-in PCIe switch, whose inner link always shows full width."""
         bridges = self._bridges(address)
         is_amd_gpu = address in self._bus and self._bus[address].vendor == "amd"
-        return is_amd_gpu and len(bridges) >= 3 and all(self._model(it).startswith(AMD_VENDORS) for it in bridges[-2:])
+        return is_amd_gpu and len(bridges) >= 3 and all(self._model(bridge).startswith(AMD_VENDORS) for bridge in bridges[-2:])
 
     def _peers(self, addresses: list[str], cards: Collection[str]) -> PeersRequest | None:
         gpus = [address for address in addresses if address in self._gpus]

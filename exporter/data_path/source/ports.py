@@ -187,7 +187,7 @@ def _is_switched_off(request: PortRequest) -> bool:
         flags = [read_int(f"{interface}/flags") for interface in _interfaces(request)]
     except SourceError:
         return False
-    return bool(flags) and not any(it & IFF_UP for it in flags)
+    return bool(flags) and not any(value & IFF_UP for value in flags)
 
 
 def _standard_counters(folder: str) -> Iterator[Counter]:

@@ -122,7 +122,8 @@ class Scan:
             kinds |= dict.fromkeys(self._gpus, "gpu")
         in_use = [address for address, kind in kinds.items() if kind != "rdma" or address in rdma_names]
         if not parts.pcie:
-            return Topology({it: self._device(it, kinds[it], it in in_use) for it in sorted(kinds)}, ports)
+            devices = {address: self._device(address, kinds[address], address in in_use) for address in sorted(kinds)}
+            return Topology(devices, ports)
         kinds |= {bridge: "bridge" for address in kinds for bridge in self._bridges(address)}
         carriers = {step for address in in_use for step in (*self._bridges(address), address)}
         devices = {address: self._device(address, kinds[address], address in carriers) for address in sorted(kinds)}
@@ -130,7 +131,7 @@ class Scan:
         errors = ErrorsRequest(self._folder, with_aer) if carriers.intersection(with_aer) else None
         if _runs_under_hypervisor(self._config.sampling.procfs):
             return Topology(devices, ports, errors, hides_links=bool(self._gpus))
-        real = [it for it in sorted(in_use) if not any(self._is_emulated(bridge) for bridge in self._bridges(it))]
+        real = [address for address in sorted(in_use) if not any(map(self._is_emulated, self._bridges(address)))]
         links = self._links(real)
         hides_links = not {link.gpu for link in (links.links if links else ())}.issuperset(self._gpus)
         return Topology(devices, ports, errors, links, self._peers(real, rdma_names), hides_links)

@@ -235,7 +235,11 @@ class Scan:
         """Returns True for an AMD GPU with a built-in PCIe switch, whose inner link always shows full width."""
         bridges = self._bridges(address)
         is_amd_gpu = address in self._bus and self._bus[address].vendor == "amd"
-        return is_amd_gpu and len(bridges) >= 3 and all(self._model(bridge).startswith(AMD_VENDORS) for bridge in bridges[-2:])
+        return (
+            is_amd_gpu
+            and len(bridges) >= 3
+            and all(self._model(bridge).startswith(AMD_VENDORS) for bridge in bridges[-2:])
+        )
 
     def _peers(self, addresses: list[str], cards: Collection[str]) -> PeersRequest | None:
         gpus = [address for address in addresses if address in self._gpus]

@@ -9,7 +9,7 @@ ABOUT_DRAINS = (
     "A drain lasts from a finding that takes the node out of service until its verdict is good again, whether or not "
     "a scheduler acts on it."
 )
-ABOUT_ENDINGS = "A drain ended by the most that any of its findings needed, such as a reboot."
+ABOUT_ENDINGS = "If its findings ended in different ways, the largest repair counts, such as a reboot."
 
 
 def growth(counter, labels="finding"):
@@ -42,7 +42,7 @@ def drain_panels():
     drains = growth("gpunode_drains_total")
     seconds = growth("gpunode_drain_seconds_total")
     false_alarms = growth('gpunode_drains_ended_total{ended_by="false_alarm"}', both)
-    yield number("Drains", f"Those that began in the range. {ABOUT_DRAINS}", f"sum({drains}) {OR_ZERO}", width=6)
+    yield number("Drains", f"Drains that began in the time range. {ABOUT_DRAINS}", f"sum({drains}) {OR_ZERO}", width=6)
     yield number(
         "Node-hours drained",
         "The time in the range that nodes spent in a drain, including pauses and reboots.",
@@ -56,11 +56,14 @@ def drain_panels():
         width=6,
     )
     yield number(
-        "Drains still open", "At the end of the range, on the nodes that answer then.", f"sum({OPEN})", width=6
+        "Drains still open",
+        "Drains open at the end of the time range, on nodes that could be scraped.",
+        f"sum({OPEN})",
+        width=6,
     )
     yield _table(
         "Drains by finding",
-        f"Each counts once, under the finding that began it. {ABOUT_DRAINS}",
+        f"Each drain counts once, under the finding that began it. {ABOUT_DRAINS}",
         f"sum by (finding) ({drains})",
         "drains",
         "finding",
@@ -74,7 +77,7 @@ def drain_panels():
     )
     yield _table(
         "How drains ended",
-        f"Those that ended in the range, under the finding that began each. {ABOUT_ENDINGS}",
+        f"Each drain that ended in the time range, by the finding that began it. {ABOUT_ENDINGS}",
         f"sum by ({both}) ({growth('gpunode_drains_ended_total', both)})",
         "drains",
         both,

@@ -28,10 +28,10 @@ COLUMNS = {
     "since": {"custom.width": 135},
 }
 DESCRIPTION = (
-    "Every open finding, with those to watch last. Xid is the GPU's latest serious one. The owners are the present "
-    "ones, or a lost GPU's last. They need the recording rules, and name a user only if the exporter's config sets "
-    "owners.user_names. The next step is the finding's usual one, and the node's status page has the evidence and the "
-    "exact step."
+    "All open findings, with the serious ones first. Xid is the GPU's latest serious Xid. The owners column shows "
+    "who is using the GPU, or who last used a lost GPU. It needs the recording rules, and names users only if the "
+    "exporter's config sets owners.user_names. The next step is general advice; the node's status page has the "
+    "evidence and the exact step."
 )
 
 

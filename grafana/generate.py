@@ -39,7 +39,7 @@ def first_screen():
     or_none = "or 0 * sum(gpunode_gpus_expected)"
     yield number(
         "GPUs that cannot work",
-        "The faulty GPUs, and every GPU of a node that has such a finding of its own.",
+        "GPUs whose verdict is drain or worse, plus all GPUs of a node with a node-wide fault.",
         f"sum(max by (instance) (gpunode_gpus_expected) and on (instance) {of_the_node} or {faulty}) {or_none}",
         red_from=1,
     )
@@ -51,14 +51,14 @@ def first_screen():
     )
     yield number(
         "Nodes to drain",
-        "Nodes whose verdict is one of those.",
+        "Nodes whose verdict is drain, reset, reboot or replace.",
         f"sum(max by (instance) (gpunode_node_action{{{grave}}})) {or_none}",
         red_from=1,
     )
-    yield number("GPUs to watch", "GPUs whose worst finding is watch.", 'sum(gpunode_gpu_action{action="watch"})')
+    yield number("GPUs to watch", "GPUs whose verdict is watch.", 'sum(gpunode_gpu_action{action="watch"})')
     yield number(
         "GPUs not read",
-        "Expected GPUs that the last reading did not reach. Paused nodes are left out.",
+        "GPUs that the exporter expects but could not read. Paused nodes are excluded.",
         "sum(gpunode_gpus_expected - gpunode_gpus_usable)",
         red_from=1,
     )
@@ -71,13 +71,13 @@ def first_screen():
 def fleet():
     yield from first_screen()
     yield from drain_panels()
-    yield number("GPUs", "All that are expected.", "sum(gpunode_gpus_expected)", width=12)
-    yield number("Power", "Drawn by all GPUs.", "sum(instance:gpunode_gpu_power_watts:sum)", "watt", width=12)
+    yield number("GPUs", "GPUs that the nodes should have.", "sum(gpunode_gpus_expected)", width=12)
+    yield number("Power", "Power drawn by all GPUs.", "sum(instance:gpunode_gpu_power_watts:sum)", "watt", width=12)
     serials = "topk by (instance, gpu) (1, group by (instance, gpu, model, serial) (gpunode_gpu_info))"
     incidents = "topk(10, max by (instance, gpu) (gpunode_gpu_incidents) > 0)"
     yield rows(
         "Worst GPUs",
-        "The cards with the most incidents within health.repeat_window, since any ack of a hold.",
+        "The GPUs with the most incidents in health.repeat_window, or since repeat_offender was acknowledged.",
         f"{incidents} * on (instance, gpu) group_left (model, serial) {serials}",
         value="incidents",
         when_empty="None",
@@ -87,7 +87,7 @@ def fleet():
     busy = "instance:gpunode_gpu_utilization_ratio:avg"
     memory = "sum(instance:gpunode_gpu_memory_used_bytes:sum) / sum(instance:gpunode_gpu_memory_total_bytes:sum)"
     yield graph(
-        "Use",
+        "Utilisation and memory",
         "The mean of the nodes' GPU utilisation, and memory in use.",
         "percentunit",
         {"busy": f"avg({busy})", "memory": memory},
@@ -95,30 +95,32 @@ def fleet():
     hottest = {"{{instance}}": "topk(5, instance:gpunode_gpu_temperature_celsius:max)"}
     yield graph("Hottest nodes", "The hottest sensor of the five hottest nodes.", "celsius", hottest)
     models = "sum by (vendor, model, driver_version) (instance_model:gpunode_gpu_info:count)"
-    yield rows("Models and drivers", "How many GPUs there are of each.", models, value="GPUs")
+    yield rows("Models and drivers", "The number of GPUs by model and driver version.", models, value="GPUs")
     traffic = {"sent": "sum(instance:gpunode_link_transmit_bytes:rate5m)"}
-    yield graph("Link traffic", "Sent over XGMI and NVLink by all GPUs.", "Bps", traffic)
+    yield graph("Link traffic", "Data sent over XGMI and NVLink by all GPUs.", "Bps", traffic)
     ports = {
         "up": "sum(instance:gpunode_rdma_port_up:sum)",
         "nodes in a shared outage": "sum(job:gpunode_rdma_outage_nodes:count)",
     }
-    yield graph("RDMA ports", "A step down on many nodes at once is a switch or the subnet manager.", "short", ports)
+    yield graph(
+        "RDMA ports", "Ports that are up. A sudden drop suggests a failed switch or subnet manager.", "short", ports
+    )
     rdma = {
         "sent": "sum(instance:gpunode_rdma_port_transmit_bytes:rate5m)",
         "capacity": "sum(instance:gpunode_rdma_port_capacity_bytes_per_second:sum)",
     }
-    yield graph("RDMA traffic", "Sent by all ports, against the capacity of those that are up.", "Bps", rdma)
+    yield graph("RDMA traffic", "Data sent by all ports, and the capacity of the ports that are up.", "Bps", rdma)
     errors = {
         "{{instance}} RDMA": "topk(5, instance:gpunode_rdma_port_wire_errors:rate5m > 0)",
         "{{instance}} PCIe": "topk(5, instance:gpunode_pcie_errors:rate5m > 0)",
         "{{instance}} SXids": "topk(5, instance:gpunode_sxid_errors:rate5m > 0)",
         "all PCIe": "sum(instance:gpunode_pcie_errors:rate5m)",
     }
-    yield graph("Data path errors", "The five nodes with the most of each kind, each second.", "cps", errors)
+    yield graph("Data path errors", "Errors per second, on the five worst nodes for each kind.", "cps", errors)
     slowest = f"bottomk(10, min by (instance, gpu, model) ({STRAGGLERS}))"
     yield rows(
         "Slowest GPUs",
-        "A busy GPU's clock against the median of its node's, over 10 minutes. GpuStraggler needs under 85%.",
+        "Each busy GPU's clock relative to its node's median, over 10 minutes. GpuStraggler fires below 85%.",
         slowest,
         value="clock",
         unit="percentunit",
@@ -133,7 +135,7 @@ def node():
     unknown = f'label_replace({identity}, "action", "unknown", "", "")'
     yield rows(
         "GPUs",
-        "Each GPU and its own verdict, which is unknown while it is paused or in doubt.",
+        "Each GPU and its verdict. The verdict is unknown during a pause, or until a fault is confirmed.",
         f"{identity} * on (gpu) group_left (action) {action} or on (gpu) {unknown}",
         columns={"gpu": {}, "action": ACTION_COLUMN, "model": {}, "serial": {}, "driver_version": {}},
         sort=["gpu"],
@@ -141,7 +143,7 @@ def node():
     )
     yield rows(
         "Owners",
-        f"Who uses (process) or holds (kubelet, prolog) each GPU. {ABOUT_USERS}",
+        f"Who is using (process) or has been allocated (kubelet, prolog) each GPU. {ABOUT_USERS}",
         f"group by (gpu, partition, {', '.join(OWNER_LABELS)}) ({of('gpu_owner_info')})",
         when_empty="No owner is known",
         sort=["gpu"],
@@ -153,35 +155,39 @@ def node():
     busy["{{gpu}} partition {{partition}}"] = of("gpu_partition_utilization_ratio")
     yield graph(
         "Utilisation",
-        "Time with a kernel running, also of each AMD partition. On Hopper and later, SM and tensor activity, "
-        "also of each MIG instance.",
+        "The share of time with a kernel running, for each GPU and AMD partition. Hopper and later also show SM and "
+        "tensor activity, for each GPU and MIG instance.",
         "percentunit",
         busy,
     )
-    yield graph("Memory in use", "Without what the driver reserves.", "bytes", {"{{gpu}}": of("gpu_memory_used_bytes")})
+    yield graph(
+        "Memory in use", "Excludes memory that the driver reserves.", "bytes", {"{{gpu}}": of("gpu_memory_used_bytes")}
+    )
     yield graph(
         "Host memory",
-        "What each GPU uses of the host's memory, and what the host has left. An APU or a GB10 keeps its model here.",
+        "Host memory that each GPU uses, and how much is still available. An APU or a GB10 keeps its model here.",
         "bytes",
         {"{{gpu}}": of("gpu_host_memory_used_bytes"), "available": of("node_memory_available_bytes")},
     )
     sensors = {"{{gpu}} {{sensor}}": of("gpu_temperature_celsius")}
-    yield graph("Temperature", "Every sensor. MI300 has a hotspot where NVIDIA has a core.", "celsius", sensors)
+    yield graph("Temperature", "All sensors. The main one is hotspot on MI300 and core on NVIDIA.", "celsius", sensors)
     power = {"{{gpu}}": of("gpu_power_watts"), "limit": f"min({of('gpu_power_limit_watts')})"}
-    yield graph("Power", "Drawn, against the lowest cap. Sitting at the cap is ordinary.", "watt", power)
+    yield graph("Power", "Power drawn, and the lowest power limit. Running at the limit is normal.", "watt", power)
     clock = by_die(of("gpu_die_clock_hertz"), of("gpu_clock_hertz", 'clock="graphics"'))
-    yield graph("Clock", "A GPU or an AMD die below its siblings under the same load is a straggler.", "hertz", clock)
+    yield graph(
+        "Clock", "The graphics clock of each GPU or AMD die. Under equal load, they should match.", "hertz", clock
+    )
     slowed = {"{{reason}}": f"max by (reason) ({rate('gpu_throttle_seconds_total')})"}
-    yield graph("Time slowed down", "The share of time for each reason, on the worst GPU.", "percentunit", slowed)
+    yield graph("Time slowed down", "The share of time throttled, by reason, on the worst GPU.", "percentunit", slowed)
     yield from dies()
     errors = {"{{gpu}} {{severity}}": f"sum by (gpu, severity) ({of('ecc_errors_total')})"}
-    yield graph("ECC errors", "Since the driver loaded, in all blocks.", "short", errors)
+    yield graph("ECC errors", "Errors in all hardware blocks since the driver loaded.", "short", errors)
     events = {
         "Xid {{xid}} on {{gpu}}": f"{of('xid_errors_total')} > 0",
         "{{event}} on {{gpu}}": f"{of('gpu_events_total')} > 0",
         "all": f"sum({of('xid_errors_total')} or {of('gpu_events_total')})",
     }
-    yield graph("Driver events", "Xids and events of the kernel log, since the boot.", "short", events)
+    yield graph("Driver events", "Xids and other GPU events in the kernel log since boot.", "short", events)
     yield from data_path()
 
 
@@ -191,7 +197,7 @@ def by_die(of_dies, of_gpus, legend=""):
 
 
 def dies():
-    about = "of each die of an AMD MI300 or later. Other GPUs are shown whole."
+    about = "of each die of an AMD MI300 or later. Other GPUs have one line each."
     busy = by_die(of("gpu_die_utilization_ratio"), of("gpu_utilization_ratio", 'engine="compute"'))
     yield graph("Utilisation by die", f"The utilisation {about}", "percentunit", busy)
     reasons = 'reason=~"power_cap|.*thermal"'
@@ -199,7 +205,10 @@ def dies():
         rate("gpu_die_throttle_seconds_total", reasons), rate("gpu_throttle_seconds_total", reasons), " {{reason}}"
     )
     yield graph(
-        "Time slowed down by die", f"The share of time held down by power or heat, {about}", "percentunit", slowed
+        "Time slowed down by die",
+        f"The share of time that power or heat limited the clock {about}",
+        "percentunit",
+        slowed,
     )
 
 
@@ -208,19 +217,19 @@ def data_path():
     by_port = "max by (device, port)"
     ports = f"{by_port} ({of('rdma_port_up')}) * on (device, port) group_left (link_layer, gpu) {of('rdma_port_info')}"
     state = {"value": "state", "columns": {"device": {}, "port": {}, "state": PORT_COLUMN}, "sort": ["device"]}
-    yield rows("RDMA ports", "Each port and its nearest GPU. One that was never cabled is down too.", ports, **state)
+    yield rows("RDMA ports", "Each port and its nearest GPU. An uncabled port also shows as down.", ports, **state)
     yield graph(
-        "RDMA capacity", "Of each port while it is up, in one direction.", "Bps", {"{{device}}/{{port}}": capacity}
+        "RDMA capacity", "The one-way capacity of each port that is up.", "Bps", {"{{device}}/{{port}}": capacity}
     )
     both = {
         "{{device}}/{{port}} sent": rate("rdma_port_transmit_bytes_total"),
         "{{device}}/{{port}} received": rate("rdma_port_receive_bytes_total"),
     }
-    yield graph("RDMA traffic", "Over InfiniBand and RoCE.", "Bps", both)
+    yield graph("RDMA traffic", "Data sent and received over InfiniBand and RoCE.", "Bps", both)
     errors = rate("rdma_port_errors_total")
     yield graph(
         "RDMA errors",
-        "Each second. Symbol, receive and link errors blame the cable; the others also come of congestion or a peer.",
+        "Errors per second. Symbol, receive and link errors suggest the cable. Others can be congestion or a peer.",
         "cps",
         {"{{device}}/{{port}} {{error}}": f"{errors} > 0", "all": f"sum({errors})"},
     )
@@ -229,10 +238,10 @@ def data_path():
         "SXid {{sxid}} on {{device}}": of("sxid_errors_total"),
         "all PCIe": f"sum({of('pcie_errors_total')})",
     }
-    yield graph("PCIe errors and SXids", "Of GPUs, RDMA cards, NVSwitches and bridges, since the boot.", "short", bus)
+    yield graph("PCIe errors and SXids", "Errors of GPUs, RDMA cards, NVSwitches and bridges since boot.", "short", bus)
     yield graph(
-        "Clock against siblings",
-        "Over 10 minutes, against the median of 4 or more busy GPUs of one model. It needs the rules of alerts.yml.",
+        "Clock relative to the other GPUs",
+        "The 10-minute average, relative to the median of 4 or more busy GPUs of one model. Needs alerts.yml.",
         "percentunit",
         {
             "{{gpu}}": f"{STRAGGLERS}{{{NODE}}}",
@@ -243,27 +252,42 @@ def data_path():
 
 def interconnect():
     sent = rate("link_transmit_bytes_total")
-    yield number("Links down", "Ends of links that are down.", f"sum(1 - {of('link_up')})", red_from=1, width=8)
-    yield number("Sent", "By all GPUs of the node.", f"sum({sent})", "Bps", width=8)
+    yield number(
+        "Links down",
+        "Link ports that are down. Both ends of a link count.",
+        f"sum(1 - {of('link_up')})",
+        red_from=1,
+        width=8,
+    )
+    yield number("Sent", "Data sent by all GPUs of the node.", f"sum({sent})", "Bps", width=8)
     use = f"{sent} / {of('link_capacity_bytes_per_second')}"
-    yield number("Busiest link", "Against its capacity in one direction.", f"max({use})", "percentunit", width=8)
+    yield number(
+        "Busiest link", "Traffic as a share of the link's one-way capacity.", f"max({use})", "percentunit", width=8
+    )
     peers = f'label_replace({of("link_info")}, "peer", "switch or unknown", "peer", "")'
     by_peer = f"sum by (gpu, peer) ({sent} * on (gpu, protocol, port) group_left (peer) {peers})"
-    yield matrix("Traffic between GPUs", "What each row sends to each column.", by_peer, "Bps")
-    yield graph("Use against capacity", "Each GPU's busiest link.", "percentunit", {"{{gpu}}": f"max by (gpu) ({use})"})
+    yield matrix(
+        "Traffic between GPUs", "Data sent from the GPU in each row to the GPU in each column.", by_peer, "Bps"
+    )
+    yield graph(
+        "Link utilisation",
+        "The traffic of each GPU's busiest link, as a share of its capacity.",
+        "percentunit",
+        {"{{gpu}}": f"max by (gpu) ({use})"},
+    )
     both = {
         "{{gpu}} sent": f"sum by (gpu) ({sent})",
         "{{gpu}} received": f"sum by (gpu) ({rate('link_receive_bytes_total')})",
     }
-    yield graph("Traffic", "Over all of a GPU's links.", "Bps", both)
+    yield graph("Traffic", "Data sent and received over all links of each GPU.", "Bps", both)
     xgmi = rate("ecc_errors_total", 'block="xgmi_wafl"')
     errors = {"{{gpu}} NVLink": f"sum by (gpu) ({rate('link_errors_total')})", "{{gpu}} XGMI": f"sum by (gpu) ({xgmi})"}
-    yield graph("Link errors", "Of every kind, each second.", "cps", errors, width=8)
+    yield graph("Link errors", "Errors of all kinds per second.", "cps", errors, width=8)
     replays = {"{{gpu}}": rate("gpu_pcie_errors_total", 'error="replay"')}
-    yield graph("PCIe replays", "Each second. A few are ordinary.", "cps", replays, width=8)
+    yield graph("PCIe replays", "Replays per second. A few are normal.", "cps", replays, width=8)
     yield graph(
         "PCIe width",
-        "Lanes in use. Look for the odd one out.",
+        "Lanes in use. GPUs of one model should have the same width.",
         "none",
         {"{{gpu}}": of("gpu_pcie_width_lanes")},
         width=8,
@@ -273,7 +297,9 @@ def interconnect():
 def caches():
     checks = f"max by (check, target) ({of('check_status')})"
     status = {"value": "status", "columns": {"status": STATUS_COLUMN}, "sort": ["-Value", "check"]}
-    yield rows("Checks that do not pass", "The node's /health has each one's fix.", f"{checks} > 0", **status)
+    yield rows(
+        "Checks that do not pass", "The node's status page has the fix for each check.", f"{checks} > 0", **status
+    )
     problems = f"sum by (cache) ({of('jit_cache_problem')})"
     described = f"{problems} * on (cache) group_left (user, filesystem) {of('jit_cache_info')}"
     yield rows("JIT caches", "Each cache, and how many problems it has.", described, value="problems")
@@ -286,8 +312,15 @@ def caches():
     yield graph(
         "Plan and lookup times", "A warm cuFFT plan should be far quicker than one with the cache off.", "s", times
     )
-    yield graph("Cache size", "A cache at its limit is healthy.", "bytes", {"{{cache}}": of("jit_cache_size_bytes")})
-    yield rows("Every check", "All that the node's doctor runs.", checks, **status, width=24, height=10)
+    yield graph(
+        "Cache size",
+        "The size of each cache. It is normal for a cache to reach its limit.",
+        "bytes",
+        {"{{cache}}": of("jit_cache_size_bytes")},
+    )
+    yield rows(
+        "Every check", "The result of every check that the exporter runs.", checks, **status, width=24, height=10
+    )
 
 
 def shared_gpus():
@@ -304,7 +337,7 @@ def shared_gpus():
     parts = (f'label_replace(sum by ({labels}) ({use}), "basis", "{basis}", "", "")' for basis, use in by_basis.items())
     return rows(
         "Shared GPUs",
-        "How busy each owner keeps a GPU that it shares, and how that is known. Owners of one MIG instance show alike. "
+        "Each owner's use of a shared GPU, and whether it was measured. Owners of one MIG instance share a value. "
         + ABOUT_USERS,
         "\nor ".join(parts),
         value="busy",
@@ -324,15 +357,20 @@ def or_unnamed(expression):
 def owners():
     idle = "owner_gpu:gpunode_gpu_idle:ratio"
     held = f"count(count by (instance, gpu) ({idle})) or vector(0)"
-    yield number("Held but idle", "Owned, and under 2% busy, for 30 minutes. MIG is left out.", held, width=12)
+    yield number(
+        "Allocated but idle",
+        "GPUs that have had an owner and been under 2% busy for 30 minutes. MIG is excluded.",
+        held,
+        width=12,
+    )
     yield number(
         "With an owner",
-        "GPUs that are used or held.",
+        "GPUs that are in use or allocated.",
         "count(count by (instance, gpu) (gpunode_gpu_owner_info))",
         width=12,
     )
     yield from usage_panels()
-    yield rows("Idle GPUs and their owners", f"A row for each owner of such a GPU. {ABOUT_USERS}", idle, width=24)
+    yield rows("Idle GPUs and their owners", f"One row for each owner of an idle GPU. {ABOUT_USERS}", idle, width=24)
     who = "{{user}}{{namespace}} ({{source}})"
     yield graph(
         "GPUs by owner",
@@ -343,7 +381,7 @@ def owners():
     )
     yield graph(
         "Busy GPUs by owner",
-        f"The same, weighted by utilisation. It includes the even splits below, which were not measured. {ABOUT_USERS}",
+        f"Each owner's GPUs, weighted by utilisation. This includes use that was split evenly. {ABOUT_USERS}",
         "short",
         {who: or_unnamed("owner:gpunode_busy_gpus:sum")},
     )
@@ -351,13 +389,13 @@ def owners():
     split = "owner:gpunode_evenly_split_busy_gpus:sum"
     yield graph(
         "Busy GPUs split evenly, not measured",
-        "The part of each owner's busy GPUs for which the driver gave no use by process. Do not bill by it. "
+        "The part of each owner's busy GPUs that the driver did not measure by process. Do not use it for billing. "
         + ABOUT_USERS,
         "short",
         {who: or_unnamed(split), "all": f"sum({split}) or 0 * sum(owner:gpunode_gpus:sum)"},
     )
     memory = {"{{user}}": or_unnamed("topk(20, sum by (user) (gpunode_gpu_owner_memory_used_bytes))")}
-    yield graph("Memory by user", f"Of their processes, for the twenty who use most. {ABOUT_USERS}", "bytes", memory)
+    yield graph("Memory by user", f"GPU memory in use by the top twenty users. {ABOUT_USERS}", "bytes", memory)
 
 
 ONE_NODE = [query_variable("instance", "Node", "label_values(gpunode_gpus_expected, instance)")]
@@ -366,7 +404,7 @@ DASHBOARDS = {
     "node": (node, "Node", "One node's GPUs and data path.", ONE_NODE),
     "interconnect": (interconnect, "Interconnect", "XGMI, NVLink and PCIe on one node.", ONE_NODE),
     "caches": (caches, "Caches and doctor", "JIT caches, the cuFFT probe and the checks of one node.", ONE_NODE),
-    "owners": (owners, "Owners", "Who uses and holds GPUs. It needs the recording rules.", []),
+    "owners": (owners, "Owners", "Who is using or has been allocated GPUs. It needs the recording rules.", []),
     "job": (job_panels, "Job", "One Slurm job or pod: its GPUs, its totals and its findings.", job_variables()),
 }
 

@@ -13,7 +13,7 @@ ZOOM_LINK = "/d/gpunode-job?${__all_variables}&from=${__data.fields.from}&to=${_
 # A Slurm job has no namespace, and nor has a pod that is known only by its uid.
 IN_NAMESPACE = 'namespace=~"$namespace|"'
 HIGHEST = "max_over_time(%s[$__range])"
-ABOUT_SHARING = "A shared GPU shows the whole card."
+ABOUT_SHARING = "For a shared GPU, this covers the entire card."
 
 
 def job_variables():
@@ -89,16 +89,18 @@ def _findings_query():
 
 def _totals():
     held, busy = _by_node("gpu_seconds"), _by_node("gpu_busy_seconds")
-    since_start = "Since the job's start. If the range has several runs with this name, it is the largest."
-    yield number("GPU-hours", f"GPU time held. A shared GPU counts as its share. {since_start}", f"sum({held}) / 3600")
+    since_start = "Counted from the job's start. If several runs have this name, the largest is shown."
+    yield number(
+        "GPU-hours", f"GPU time allocated. A shared GPU counts as its share. {since_start}", f"sum({held}) / 3600"
+    )
     yield number("Busy GPU-hours", f"GPU time weighted by utilisation. {since_start}", f"sum({busy}) / 3600")
     yield number(
         "Idle GPU-hours",
-        f"Held minus busy, on the nodes where the load is known. {since_start}",
+        f"Allocated time minus busy time, on nodes whose load is known. {since_start}",
         f"sum(clamp_min({held} - {busy}, 0)) / 3600",
     )
     yield number(
-        "kWh", f"Its share of its GPUs' energy. {since_start}", f"sum({_by_node('gpu_energy_joules')}) / 3.6e6"
+        "kWh", f"The job's share of its GPUs' energy. {since_start}", f"sum({_by_node('gpu_energy_joules')}) / 3.6e6"
     )
     yield number(
         "Throttled GPU time",
@@ -108,7 +110,7 @@ def _totals():
     )
     yield number(
         "Hardware faults",
-        "Incidents that began on its GPUs or its nodes while it held them.",
+        "Incidents that began on the job's GPUs or nodes while it ran.",
         f"sum({_by_node('hardware_faults')})",
         red_from=1,
     )
@@ -118,7 +120,7 @@ def _tables():
     columns = {name: COLUMNS[name] for name in ("instance", "gpu", "action", "finding", "next step", "since")}
     yield rows(
         "Findings during the job",
-        "Those that were open on its GPUs or its nodes while it ran, and any that ended it.",
+        "Findings that were open on the job's GPUs or nodes while it ran, or that began as it ended.",
         _findings_query(),
         value="since",
         unit="dateTimeAsIso",
@@ -129,7 +131,7 @@ def _tables():
     )
     yield rows(
         "GPUs of the job",
-        "Each GPU that it held in the range, and its largest share of that card.",
+        "Each GPU that the job had in the time range, and its largest share of that GPU.",
         f"max by (instance, gpu) ({_chosen(SHARE, HIGHEST)})",
         value="share",
         unit="percentunit",
@@ -140,7 +142,7 @@ def _tables():
     start = f'count_values by ({job}) ("from", 1000 * ({_scrape_time("min", job)} - 2 * {STEP_SECONDS}))'
     yield rows(
         "When it ran",
-        "When it was last seen running. Click the time to zoom to the job.",
+        "When the job was last seen running. Click the time to zoom to the job.",
         f"1000 * {_scrape_time('max', job)} * on ({job}) group_right () {start}",
         value="last seen",
         unit="dateTimeAsIso",
@@ -167,20 +169,20 @@ def _graphs():
         gpu: _while_held("gpunode_gpu_memory_used_bytes"),
         gpu + " host memory": _while_held("(gpunode_gpu_host_memory_used_bytes and gpunode_gpu_host_memory_primary)"),
     }
-    yield graph("Memory", f"In use. {ABOUT_SHARING}", "bytes", memory)
-    yield graph("Power", f"Drawn. {ABOUT_SHARING}", "watt", {gpu: _while_held("gpunode_gpu_power_watts")})
+    yield graph("Memory", f"GPU memory in use. {ABOUT_SHARING}", "bytes", memory)
+    yield graph("Power", f"Power drawn. {ABOUT_SHARING}", "watt", {gpu: _while_held("gpunode_gpu_power_watts")})
     clocks = {gpu: _while_held('gpunode_gpu_clock_hertz{clock="graphics"}')}
     yield graph("Clock", "The graphics clock. The slowest GPU sets the pace of a job that spans them.", "hertz", clocks)
     links = {
         gpu + " sent": _traffic("link_transmit", "instance, gpu"),
         gpu + " received": _traffic("link_receive", "instance, gpu"),
     }
-    yield graph("Link traffic", f"Over XGMI and NVLink. {ABOUT_SHARING}", "Bps", links)
+    yield graph("Link traffic", f"Traffic over XGMI and NVLink. {ABOUT_SHARING}", "Bps", links)
     rdma = {
         "{{instance}} sent": _traffic("rdma_port_transmit", "instance"),
         "{{instance}} received": _traffic("rdma_port_receive", "instance"),
     }
-    yield graph("RDMA traffic", "Of all ports of each node, including the traffic of other jobs there.", "Bps", rdma)
+    yield graph("RDMA traffic", "Traffic on all ports of each node, including that of other jobs.", "Bps", rdma)
 
 
 def job_panels():

@@ -54,10 +54,10 @@ def usage_panels():
     held = _growth("gpu_seconds")
     is_measured = f"on ({JOB_ON_NODE}) present_over_time(gpunode_job_gpu_busy_seconds_total[$__range])"
     measures = (
-        ("GPU-hours", "GPU time that jobs held in the range. A shared GPU counts as its share.", f"{held} / 3600"),
+        ("GPU-hours", "GPU time allocated to jobs in the range. A shared GPU counts as its share.", f"{held} / 3600"),
         (
             "Idle GPU-hours",
-            "GPU time held minus GPU time busy in the range, for the jobs whose load is known.",
+            "Allocated GPU time minus busy GPU time in the range, for the jobs whose load is known.",
             f"clamp_min({held}\n- {_growth('gpu_busy_seconds')}\nand {is_measured}, 0) / 3600",
         ),
         ("kWh", "The jobs' share of their GPUs' energy in the range.", f"{_growth('gpu_energy_joules')} / 3.6e6"),

@@ -1,7 +1,7 @@
-# Each rule serves both vendors. The GPU alerts follow the exporter's findings, so they share its thresholds, end with
-# `ack`, and stay quiet during a pause. The groups after the first two hold the recording rules that the alerts read.
-# What comes and goes is looked up in an annotation, where it can neither lose an alert nor make a new one.
-# runbook.yml sets the address in every runbook_url.
+# Alerts for AMD and NVIDIA nodes. Most report a finding of the exporter, so they use its thresholds, resolve on `ack`,
+# and are silent during a pause. The first two groups are alerts, and the rest are recording rules that the alerts read.
+# Details that can change, such as a GPU's owner, are looked up in annotations, because a changed label would create a
+# new alert. runbook.yml sets the address in every runbook_url.
 groups:
   - name: gpunode-alerts
     rules:
@@ -11,8 +11,9 @@ groups:
         labels: {severity: critical, component: gpunode}
         annotations:
           summary: "{{ with $labels.gpu }}GPU {{ . }}{{ else }}A GPU{{ end }} on {{ $labels.instance }} is missing"
-          # Every alert of a finding has this description; docs/guides/monitoring.md shows one. Each paragraph looks up one kind of
-          # line, and gives none if it finds nothing. $value is the time at which the finding began.
+          # All alerts for findings share this description; docs/guides/monitoring.md has an example. Each block below
+          # looks up one kind of line, and omits it if the query finds nothing. $value is the time at which the finding
+          # began.
           description: &finding |-
             {{- $node := printf "job=%q, instance=%q" $labels.job $labels.instance }}
             {{- $gpu := printf "%s, gpu=%q" $node $labels.gpu }}
@@ -27,16 +28,16 @@ groups:
             {{- with printf "finding:gpunode_widespread_tickets:count{%s}" $alike | query }}
             Cause: {{ $labels.finding }}
             Calls for: {{ $labels.action }}
-            Alike in the fleet: {{ . | first | value }}, too many to look up each one's serial, Xids and owners
+            Similar alerts in the fleet: {{ . | first | value }}, so the serial, Xids and owners are omitted
             {{- else }}
 
-            {{- /* A node that cannot be scraped has the serial that it last gave. */}}
+            {{- /* If the node cannot be scraped, use the last serial that it reported. */}}
             {{- $serial := printf "gpu:gpunode_serial:group{%s}" $gpu }}
             {{- range or (query $serial) (printf "topk(1, max_over_time(timestamp(%s)[1d:1m])) and on () up{%s} == 0" $serial $node | query) }}
             Serial: {{ .Labels.serial }}
             {{- end }}
 
-            {{- /* The exporter words the incident. A node that cannot be scraped has the words that it last gave. */}}
+            {{- /* The exporter describes the incident. If the node cannot be scraped, use its last description. */}}
             {{- $words := printf "gpunode_finding_incident_info{%s, finding=%q}" $gpu $labels.finding }}
             {{- with or (query $words) (printf "topk(1, max_over_time(timestamp(%s)[1d:1m])) and on () up{%s} == 0" $words $node | query) }}
             {{- $incident = first . }}
@@ -57,13 +58,13 @@ groups:
             Xids since the boot:{{ range . }} {{ .Labels.xid }}{{ end }}
             {{- end }}{{ end }}
 
-            {{- /* A page keeps the action that it began with, while the node may get worse. */}}
+            {{- /* An alert keeps the action that it began with, but the node may since have got worse. */}}
             Calls for: {{ $labels.action }}
             {{- with printf "gpunode_node_action{%s, action!~'none|watch|%s'} == 1" $node $labels.action | query }}
             The node now calls for: {{ . | first | label "action" }}
             {{- end }}
 
-            {{- /* A fault often ends its job, so those of the 2 minutes before it are named too. */}}
+            {{- /* A fault often ends its job, so the owners in the 2 minutes before it are named too. */}}
             {{- $owners := printf "owner_gpu:gpunode_owner:group{%s}" $gpu }}
             {{- range query $owners | sortByLabel "owner" }}
             Owner: {{ .Labels.owner }}
@@ -190,33 +191,33 @@ groups:
           runbook: docs/runbook.md#rdmacardfault
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#rdmacardfault'
 
-      # It has no label but the job, so that it stays one alert as nodes and findings come and go. It outlasts the
-      # outage by 5 minutes, so that a switch that restarts twice pages once.
+      # The only label is the job, so this stays one alert while the set of nodes changes. It keeps firing for 5 minutes
+      # after the outage, so that a switch that restarts twice sends one notification.
       - alert: RdmaFabricOutage
         expr: >-
           max_over_time(job:gpunode_rdma_outage_nodes:count[5m])
         labels: {severity: critical, component: gpunode}
         annotations:
           summary: >-
-            RDMA rails failed together on {{ $value }} nodes, which points at a switch or the subnet manager
+            RDMA ports failed together on {{ $value }} nodes, which suggests a switch or the subnet manager
             {{- range printf "topk(5, group by (instance) (finding:gpunode_rdma_fault_start_seconds:shared{job=%q, action!='watch'}))" $labels.job | query | sortByLabel "instance" }}; {{ .Labels.instance }}{{ end }}
           description: |-
-            Next step: Restore the switch or the subnet manager, and leave the nodes alone. gpunode-exporter health on one of them gives its ports' state.
+            Next step: Restore the switch or the subnet manager. The nodes need no repair. To see a node's ports, run gpunode-exporter health on it.
             Query for all the nodes: finding:gpunode_rdma_fault_start_seconds:shared
           runbook: docs/runbook.md#rdmafabricoutage
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#rdmafabricoutage'
 
-      # One alert for each rack. Like the one above, it outlasts the outage by 5 minutes.
+      # There is one alert for each rack. It keeps firing for 5 minutes after the outage.
       - alert: NvlinkDomainOutage
         expr: >-
           max_over_time(nvlink_domain:gpunode_outage_nodes:count[5m])
         labels: {severity: critical, component: gpunode}
         annotations:
           summary: >-
-            NVLink failed together on {{ $value }} nodes of the domain {{ $labels.nvlink_domain }}, which points at a switch tray
+            NVLink failed together on {{ $value }} nodes of the domain {{ $labels.nvlink_domain }}, which suggests a switch tray
             {{- range printf "topk(5, group by (instance) (finding:gpunode_nvlink_fault_start_seconds:shared{job=%q, nvlink_domain=%q, action!='watch'}))" $labels.job $labels.nvlink_domain | query | sortByLabel "instance" }}; {{ .Labels.instance }}{{ end }}
           description: |-
-            Next step: Restore the rack's NVLink switch tray or its fabric manager first. Then follow gpunode-exporter health on each node that is still drained.
+            Next step: Restore the rack's NVLink switch tray or its fabric manager first. Then run gpunode-exporter status on each node that is still drained, and follow its next step.
             Query for all the nodes: finding:gpunode_nvlink_fault_start_seconds:shared
           runbook: docs/runbook.md#nvlinkdomainoutage
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#nvlinkdomainoutage'
@@ -236,8 +237,9 @@ groups:
           runbook: docs/runbook.md#gpuneedsaction
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpuneedsaction'
 
-      # Nodes notice one outage up to a jit_cache.interval apart. They all start to wait 2 minutes after the first of
-      # them, so that they fire together, after 5 minutes, and alertmanager.yml makes one page of them.
+      # Nodes can notice the same outage up to jit_cache.interval apart. Each node's wait starts 2 minutes after the
+      # first node noticed, so they fire together after 5 minutes, and alertmanager.yml groups them into one
+      # notification.
       - alert: JitCacheHung
         expr: >-
           gpunode_jit_cache_problem{problem=~"unresponsive|lock_stuck"} == 1
@@ -248,14 +250,14 @@ groups:
           summary: "The JIT cache {{ $labels.cache }} on {{ $labels.instance }} hangs new GPU processes"
           description: |-
             Node: {{ $labels.instance }}
-            Cause: {{ $labels.problem }}, of the cache {{ $labels.cache }}
+            Cause: {{ $labels.problem }}, in the cache {{ $labels.cache }}
             Next step: {{ if eq $labels.problem "lock_stuck" }}End the process that holds the cache's lock, which lslocks shows.
-            {{- else }}Fix the cache's mount, or its file server if many nodes have this.{{ end }} The node needs no drain.
+            {{- else }}Fix the cache's mount, or its file server if many nodes have this.{{ end }} You need not drain the node.
           runbook: docs/runbook.md#jitcachehung
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#jitcachehung'
 
-  # A whole fleet can have one warning, as when its cooling fails, and each alert's lookups take time. In a group of
-  # their own the warnings delay no page.
+  # Every GPU of a fleet can have a warning at once, as when the cooling fails, and their descriptions take time to look
+  # up. The warnings have their own group so that they do not delay critical alerts.
   - name: gpunode-warnings
     rules:
       - alert: GpuThermalSlowdown
@@ -268,7 +270,8 @@ groups:
           runbook: docs/runbook.md#gputhermalslowdown
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gputhermalslowdown'
 
-      # Links count errors as they go down and come back, and that finding then takes `health.window` to end.
+      # This is suppressed after an outage, because links count errors as they go down and recover, and the resulting
+      # finding takes `health.window` to clear.
       - alert: RdmaFabricNeedsWatching
         expr: >-
           count by (job) (group by (job, instance) (finding:gpunode_rdma_fault_start_seconds:shared{action="watch"}))
@@ -277,10 +280,10 @@ groups:
         labels: {severity: warning, component: gpunode}
         annotations:
           summary: >-
-            RDMA ports got worse together on {{ $value }} nodes, which can still run jobs
+            RDMA ports degraded together on {{ $value }} nodes, which can still run jobs
             {{- range printf "topk(5, finding:gpunode_rdma_fault_start_seconds:shared{job=%q, action='watch'})" $labels.job | query | sortByLabel "instance" }}; {{ .Labels.finding }} on {{ .Labels.instance }}{{ end }}
           description: |-
-            Next step: Tell whoever runs that network. The nodes need no drain.
+            Next step: Tell your network team. You need not drain the nodes.
             Query for all the nodes: finding:gpunode_rdma_fault_start_seconds:shared
           runbook: docs/runbook.md#rdmafabricneedswatching
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#rdmafabricneedswatching'
@@ -295,15 +298,15 @@ groups:
         labels: {severity: warning, component: gpunode}
         annotations:
           summary: >-
-            NVLink got worse together on {{ $value }} nodes of the domain {{ $labels.nvlink_domain }}, which can still run jobs
+            NVLink degraded together on {{ $value }} nodes of the domain {{ $labels.nvlink_domain }}, which can still run jobs
           description: |-
-            Next step: Have the rack's NVLink switch trays checked. The nodes need no drain.
+            Next step: Have the rack's NVLink switch trays checked. You need not drain the nodes.
             Query for all the nodes: finding:gpunode_nvlink_fault_start_seconds:shared
           runbook: docs/runbook.md#nvlinkdomainneedswatching
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#nvlinkdomainneedswatching'
 
-      # The wait covers the first nodes to see an outage, and the last to come back. A port that was never cabled is
-      # down too, so it is named only if no other is.
+      # The wait keeps the first nodes to see a shared outage, and the last to recover, from alerting separately. A port
+      # that was never cabled is also down, so the summary names it only if no other port is down.
       - alert: RdmaPortFault
         expr: >-
           finding:gpunode_rdma_fault_start_seconds:open unless finding:gpunode_rdma_fault_start_seconds:shared
@@ -344,7 +347,8 @@ groups:
           runbook: docs/runbook.md#datapathneedswatching
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#datapathneedswatching'
 
-      # A GPU with more work also clocks lower, but draws more. The cause is no label, since it can change.
+      # A GPU with more work also has a lower clock, but it draws more power. The likely cause can change, so it is not
+      # a label.
       - alert: GpuStraggler
         expr: >-
           gpu:gpunode_busy_clock_to_median:ratio < 0.85 and gpu:gpunode_busy_power_to_median:ratio <= 1.05
@@ -386,7 +390,7 @@ groups:
           runbook: docs/runbook.md#gpustraggler
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpustraggler'
 
-      # It fires once for a job, when every one of its GPUs is stalled. The user and the account are there to route by.
+      # This fires once for a job, when all of its GPUs are stalled. The user and account labels are for routing.
       - alert: GpuJobStalled
         expr: >-
           (count by (job, slurm_job, namespace, pod) (job_gpu:gpunode_stalled:group)
@@ -408,11 +412,11 @@ groups:
             {{- range printf "topk(5, group by (instance) (job_gpu:gpunode_share:max2m{%s}))" $job | query | sortByLabel "instance" }}
             Node: {{ .Labels.instance }}
             {{- end }}
-            Next step: Tell the job's owner to check its output, and to cancel it if it makes no progress. The nodes need no drain.
+            Next step: Tell the job's owner to check its output, and to cancel it if it makes no progress. You need not drain the nodes.
           runbook: docs/runbook.md#gpujobstalled
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpujobstalled'
 
-      # In this and the next two, both ends of one link are one warning.
+      # In this alert and the next two, the two ends of a link share one warning.
       - alert: GpuFaultWatched
         expr: >-
           gpunode_finding_start_timestamp_seconds{action="watch",
@@ -479,8 +483,8 @@ groups:
           summary: "The JIT cache {{ $labels.cache }} on {{ $labels.instance }} does not work: {{ $labels.problem }}"
           description: |-
             Node: {{ $labels.instance }}
-            Cause: {{ $labels.problem }}, of the cache {{ $labels.cache }}
-            Next step: The node needs no drain. Apply the fix of the check jit_cache_{{ $labels.problem }} in gpunode-exporter doctor --url localhost:19835
+            Cause: {{ $labels.problem }}, in the cache {{ $labels.cache }}
+            Next step: You need not drain the node. Apply the fix of the check jit_cache_{{ $labels.problem }} in gpunode-exporter doctor --url localhost:19835
           runbook: docs/runbook.md#jitcachebroken
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#jitcachebroken'
 
@@ -499,10 +503,10 @@ groups:
             {{- range printf "gpu:gpunode_serial:group{%s}" $gpu | query }}
             Serial: {{ .Labels.serial }}
             {{- end }}
-            Cache: the exporter's own CUDA cache was timed, and no job's.
+            Cache: this timing used the exporter's own CUDA cache, not a job's.
             {{- range printf "gpunode_jit_cache_problem{job=%q, instance=%q, cache='self:cuda'} == 1" $labels.job $labels.instance | query | sortByLabel "problem" }} It has the problem {{ .Labels.problem }}.
             {{- else }} No problem is reported in it.{{ end }}
-            Next step: The node needs no drain. Follow the steps of the check cufft_plan in gpunode-exporter doctor --url localhost:19835
+            Next step: You need not drain the node. Follow the steps of the check cufft_plan in gpunode-exporter doctor --url localhost:19835
           runbook: docs/runbook.md#cufftplansslow
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#cufftplansslow'
 
@@ -540,8 +544,8 @@ groups:
           runbook: docs/runbook.md#gpunodedoctorerror
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpunodedoctorerror'
 
-      # A rail that has just gone down leaves the verdict unknown for `health.thresholds.rdma_port_down`, on every node
-      # of its switch. That excuses only a node whose GPUs all have a verdict.
+      # When an RDMA port for GPU traffic goes down, the verdict is unknown for `health.thresholds.rdma_port_down` on
+      # every node of that switch. Such a node does not alert, provided that each of its GPUs has a verdict.
       - alert: GpuVerdictUnknown
         expr: >-
           up{job="gpunode"} == 1
@@ -558,7 +562,7 @@ groups:
           summary: "The exporter on {{ $labels.instance }} cannot tell whether a job can run there"
           description: |-
             Node: {{ $labels.instance }}
-            Next step: Run gpunode-exporter health there, which says why. If no job can run, drain the node yourself, since no finding will.
+            Next step: Run gpunode-exporter health on the node to see why. If jobs fail there, drain it yourself, because it is not drained automatically.
           runbook: docs/runbook.md#gpuverdictunknown
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpuverdictunknown'
 
@@ -568,10 +572,10 @@ groups:
         for: 5m
         labels: {severity: warning, component: gpunode}
         annotations:
-          summary: "The exporter on {{ $labels.instance }} cannot judge {{ $labels.target }}"
+          summary: "The exporter on {{ $labels.instance }} cannot evaluate the finding {{ $labels.target }}"
           description: |-
             Node: {{ $labels.instance }}
-            Next step: Report this as a bug, with the output of gpunode-exporter doctor --json. Until then {{ $labels.target }} can neither begin nor end.
+            Next step: Report this as a bug, with the output of gpunode-exporter doctor --json. Until it is fixed, {{ $labels.target }} can be neither detected nor cleared.
           runbook: docs/runbook.md#gpuhealthrulefailing
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpuhealthrulefailing'
 
@@ -587,7 +591,7 @@ groups:
             {{- range printf "group by (gpu, reason) (gpunode_gpu_failure_info{job=%q, instance=%q})" $labels.job $labels.instance | query | sortByLabel "gpu" }}
             GPU: {{ .Labels.gpu }}, {{ .Labels.reason }}
             {{- end }}
-            Next step: Restore the driver, the library or the exporter's access. The node's /health has the fix.
+            Next step: Restore the driver, the library or the exporter's access. For the fix, run on the node: gpunode-exporter doctor --url localhost:19835
           runbook: docs/runbook.md#gpuexporterblind
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpuexporterblind'
 
@@ -600,7 +604,7 @@ groups:
           summary: "The exporter on {{ $labels.instance }} does not answer"
           description: |-
             Node: {{ $labels.instance }}
-            Next step: See whether the node is up, and start the exporter's service or pod. Until then no new fault is seen there.
+            Next step: See whether the node is up, and start the exporter's service or pod. Until then new faults on it raise no alert.
           runbook: docs/runbook.md#gpuexporterdown
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpuexporterdown'
 
@@ -610,18 +614,18 @@ groups:
         for: 10m
         labels: {severity: warning, component: gpunode}
         annotations:
-          summary: "Prometheus scrapes no gpunode-exporter at all"
+          summary: "Prometheus is not scraping any gpunode-exporter"
           description: |-
-            Next step: Fix the scrape config, so that a job named gpunode finds the nodes. Until then no fault is seen on any.
+            Next step: Fix the scrape config, so that a job named gpunode finds the nodes. Until then no fault raises an alert.
           runbook: docs/runbook.md#gpuexporterabsent
           runbook_url: '{{ with query "gpunode:runbook:info" }}{{ . | first | label "url" }}{{ else }}docs/runbook.md{{ end }}#gpuexporterabsent'
 
-  # Each GPU's owners in words, such as "job 4711 of ann". They are kept for healthy GPUs too, so that a page can name
-  # a job that its fault has ended.
+  # The names of each GPU's owners, such as "job 4711 of ann". They are recorded for healthy GPUs too, so that an alert
+  # can name a job that the fault has killed.
   - name: gpunode-owner-names
     rules:
-      # A GPU that cannot be read lists no process. For 2 minutes after its last reading, this gives the time for the
-      # GPU itself and for each process that it had. So those with the latest time are the last that it had.
+      # An unreadable GPU lists no processes. For 2 minutes after its last reading, this records the current time for
+      # the GPU and for each process that it had. The series with the latest time are therefore its last processes.
       - record: owner_gpu:gpunode_unread_owner_timestamp_seconds:max
         expr: >-
           time() * (
@@ -630,8 +634,8 @@ groups:
             and on (job, instance, gpu) (max_over_time(gpunode_gpu_up[2m]) == 1 unless gpunode_gpu_up == 1)
           )
 
-      # A GPU that cannot be read keeps its last processes for up to a day. A scrape that does not honour the
-      # exporter's labels gives them as exported_pod and so on, and puts the exporter's own pod in their place.
+      # An unreadable GPU keeps its last processes for up to a day. Without honor_labels, Prometheus renames the owner's
+      # labels to exported_pod and so on, and `pod` names the exporter's own pod; this rule renames them back.
       - record: owner_gpu:gpunode_last_owner:group
         expr: >-
           group without (partition, pid) (label_replace(label_replace(label_replace(
@@ -644,8 +648,9 @@ groups:
             "pod", "$1", "exported_pod", "(.+)"),
             "container", "$1", "exported_container", "(.+)"))
 
-      # The last name that applies wins. A pod's process has only ids, and gives way to the kubelet's name for the pod.
-      # So any other source's pod, and any container that is not an id, are the exporter's own.
+      # The last label_replace that matches sets the name. A pod's process has only ids, so the kubelet's name for the
+      # pod is preferred. A pod from another source, or a container that is not an id, is the exporter's own and is
+      # ignored.
       - record: owner_gpu:gpunode_owner_name:group
         expr: >-
           group by (job, instance, gpu, owner, user) (
@@ -661,7 +666,7 @@ groups:
               "owner", "job $1", "slurm_job", "(.+)"),
               "user", " of $1", "user", "(.+)"))
 
-      # The series with no gpu are the whole node's. A job that two sources give is named once.
+      # Series without a gpu label list the owners of the entire node. A job that two sources report appears once.
       - record: owner_gpu:gpunode_owner:group
         expr: >-
           group by (job, instance, gpu, owner) (label_join(
@@ -671,11 +676,12 @@ groups:
               (owner_gpu:gpunode_owner_name:group or group without (gpu) (owner_gpu:gpunode_owner_name:group)),
             "owner", "", "owner", "user"))
 
-  # One incident pages once. The exporter says which fault began it, and the others get the label follows="true".
-  # Each rule reads only the rules above it, so every Prometheus that scrapes a node has the same alerts for it.
+  # Each incident notifies the pager once. The exporter says which fault came first, and the others get the label
+  # follows="true". Each rule reads only the rules above it, so every Prometheus that scrapes a node raises the same
+  # alerts.
   - name: gpunode-incidents
     rules:
-      # What a page says of its GPU. These come first, so that no page is sent without them.
+      # Details for the alerts' descriptions. They are recorded first, so that no alert is sent without them.
       - record: gpu:gpunode_serial:group
         expr: >-
           group by (job, instance, gpu, serial) (gpunode_gpu_info{serial!=""})
@@ -686,7 +692,7 @@ groups:
             gpunode_finding_device_info or (last_over_time(gpunode_finding_device_info[1d]) and on (job, instance) up == 0)
           )
 
-      # The codes that are left out are those whose default action is none.
+      # This excludes the Xids whose default action is none.
       - record: gpu:gpunode_harmful_xid_timestamp_seconds:max
         expr: >-
           max by (job, instance, gpu, xid) (
@@ -695,8 +701,9 @@ groups:
             and on (job, instance) up == 0
           )
 
-      # This copies the first faults, the findings that drain but for slowdowns, and the RDMA findings. Once a good
-      # scrape lacks one, it gives -1 for it. They share a rule so that they all come from the same scrape.
+      # This copies the first faults, the RDMA findings, and the findings that drain a node (except slowdowns). The
+      # value becomes -1 when a successful scrape no longer has the finding. One rule copies them all, so they come from
+      # the same scrape.
       - record: finding:gpunode_start_seconds:scraped
         expr: >-
           label_replace(
@@ -711,19 +718,20 @@ groups:
             or last_over_time(gpunode_finding_start_timestamp_seconds{action="watch", finding=~"rdma_.*"}[1d])
           ) * 0 - 1 and on (job, instance) up == 1
 
-      # A failed scrape clears nothing. For up to a day, a target keeps those that its last good scrape had.
+      # A failed scrape clears nothing. For up to a day, a target keeps the findings of its last successful scrape.
       - record: finding:gpunode_start_seconds:open
         expr: >-
           finding:gpunode_start_seconds:scraped >= 0
           or last_over_time(finding:gpunode_start_seconds:scraped[1d]) >= 0 and on (job, instance) up
 
-      # One switch tray of a rack can fail the NVLinks of all its nodes. These rules take such findings out of the nodes'
-      # incidents. A node has one domain, which is the latest that it gave, even if it can no longer be scraped.
+      # One failed switch tray can break NVLink on every node of a rack. These rules separate such findings from the
+      # nodes' own incidents. A node belongs to the NVLink domain that it last reported, even if it can no longer be
+      # scraped.
       - record: instance:gpunode_nvlink_domain_timestamp_seconds:max
         expr: >-
           max by (job, instance, nvlink_domain) (timestamp(gpunode_gpu_info{nvlink_domain!=""}))
 
-      # The findings that are named here need nothing from the exporter but the domain.
+      # The exporter marks the findings that a switch tray can cause. link_down and fabric_* count without that mark.
       - record: finding:gpunode_nvlink_fault_start_seconds:open
         expr: >-
           (finding:gpunode_start_seconds:open{first_fault="", action!="watch"} or gpunode_finding_start_timestamp_seconds{action="watch"})
@@ -736,7 +744,7 @@ groups:
             or finding:gpunode_start_seconds:open{finding=~"link_down|fabric_.*"}
           )
 
-      # As in the group gpunode-fabric below, it takes 3 nodes whose findings began together.
+      # As in the group gpunode-fabric below, an outage needs 3 nodes whose findings began together.
       - record: finding_period:gpunode_nvlink_faults:count
         expr: >-
           count_values without () ("period", floor(finding:gpunode_nvlink_fault_start_seconds:open / 300))
@@ -757,14 +765,14 @@ groups:
             group by (job, nvlink_domain, instance) (finding:gpunode_nvlink_fault_start_seconds:together{action!="watch"})
           )
 
-      # The last nodes to come back have 5 minutes to do so.
+      # The last nodes to recover get 5 minutes before they alert separately.
       - record: finding:gpunode_nvlink_fault_start_seconds:shared
         expr: >-
           finding:gpunode_nvlink_fault_start_seconds:open == last_over_time(finding:gpunode_nvlink_fault_start_seconds:together[5m])
 
-      # What does not alert for its node: the shared findings, new ones while the other nodes have 2 minutes to show
-      # theirs, and shared ones that have ended, which the exporter names as a first fault while the incident goes on.
-      # A domain of fewer than 3 nodes cannot have an outage, so its findings do not wait.
+      # These findings do not alert for their node: shared findings; new findings, for the 2 minutes in which other
+      # nodes may report theirs; and shared findings that have cleared but are still the first fault of an open
+      # incident. A domain of fewer than 3 nodes cannot have an outage, so its findings do not wait.
       - record: finding:gpunode_left_to_nvlink_domain:group
         expr: >-
           group by (job, instance, gpu, finding) (
@@ -781,15 +789,15 @@ groups:
           max without (first_fault) (finding:gpunode_start_seconds:open{first_fault="true"})
           unless on (job, instance, gpu, finding) finding:gpunode_left_to_nvlink_domain:group
 
-      # A fault is a finding that is worth a page for its node.
+      # A fault is a finding that raises a critical alert for its own node.
       - record: finding:gpunode_fault_start_seconds:open
         expr: >-
           finding:gpunode_start_seconds:open{first_fault="", action!="watch",
           finding!~"rdma_port_.*|rdma_other_port_down|rdma_errors_rising"}
           unless on (job, instance, gpu, finding) finding:gpunode_left_to_nvlink_domain:group
 
-      # The exporter names no first fault while effects wait 2 minutes for their cause. They wait here too, and a
-      # minute longer, so that the exporter decides first.
+      # The exporter names no first fault while an effect waits 2 minutes for its cause. Effects wait 3 minutes here, so
+      # that the exporter decides first.
       - record: finding:gpunode_fault_start_seconds:due
         expr: >-
           finding:gpunode_fault_start_seconds:open
@@ -799,13 +807,13 @@ groups:
             unless on (job, instance) finding:gpunode_first_fault_start_seconds:open
           )
 
-      # The faults of a node that names no first fault: its exporter is older than these rules, or has stopped, or
-      # its first fault is the NVLink domain's.
+      # The faults of a node that names no first fault. This happens if its exporter is older than these rules or has
+      # stopped, or if its first fault belongs to an outage of the NVLink domain.
       - record: finding:gpunode_fault_start_seconds:new
         expr: >-
           finding:gpunode_fault_start_seconds:due unless on (job, instance) finding:gpunode_first_fault_start_seconds:open
 
-      # Such a node must still page, and does so for its likeliest cause, or else for its oldest fault.
+      # A node with no first fault still notifies the pager, for its likeliest cause or else its oldest fault.
       - record: finding:gpunode_fault_start_seconds:paged
         expr: >-
           finding:gpunode_first_fault_start_seconds:open
@@ -821,8 +829,8 @@ groups:
             "follows", "true", "", ""
           )
 
-      # Prometheus looks up every alert's description at every evaluation. Where hundreds of warnings or followers are
-      # alike, as when the cooling fails, theirs skip most of that. A page never does.
+      # Prometheus expands every alert's description at every evaluation. When over 500 tickets have the same finding,
+      # as when the cooling fails, their descriptions skip most lookups. Alerts for the pager never skip them.
       - record: finding:gpunode_widespread_tickets:count
         expr: >-
           count by (job, finding, action, follows) (
@@ -830,22 +838,24 @@ groups:
             or (gpunode_finding_start_timestamp_seconds unless finding:gpunode_fault_start_seconds:open)
           ) > 500
 
-  # A switch or the subnet manager can cause these findings on many nodes at once, so they are no part of a node's
-  # incidents. A large fleet always has a few dead cables: what marks an outage is that the findings began together.
+  # A switch or the subnet manager can cause these findings on many nodes at once, so they are kept apart from each
+  # node's incidents. A large fleet always has a few dead cables, so only findings that began together count as an
+  # outage.
   - name: gpunode-fabric
     rules:
       - record: finding:gpunode_rdma_fault_start_seconds:open
         expr: >-
           finding:gpunode_start_seconds:open{finding=~"rdma_port_.*|rdma_other_port_down|rdma_errors_rising"}
 
-      # Each finding belongs to the 5 minutes in which it began, and to the next 5. So two that began within 5 minutes
-      # share a period, and two that began 10 minutes apart do not.
+      # Each finding is counted in the 5-minute period in which it began, and in the next. Two findings that began
+      # within 5 minutes therefore share a period, and two that began 10 minutes apart do not.
       - record: finding_period:gpunode_rdma_faults:count
         expr: >-
           count_values by (job, instance, finding, action) ("period", floor(finding:gpunode_rdma_fault_start_seconds:open / 300))
           or count_values by (job, instance, finding, action) ("period", floor(finding:gpunode_rdma_fault_start_seconds:open / 300) + 1)
 
-      # It takes 3 nodes. A finding that drains is counted only with others that do, so that no warning stands in for it.
+      # An outage needs 3 nodes. A finding that drains is counted only with others that drain, so that a fleet warning
+      # cannot hide it.
       - record: finding:gpunode_rdma_fault_start_seconds:shared
         expr: >-
           finding:gpunode_rdma_fault_start_seconds:open and on (job, instance, finding, action) (
@@ -859,10 +869,11 @@ groups:
         expr: >-
           count by (job) (group by (job, instance) (finding:gpunode_rdma_fault_start_seconds:shared{action!="watch"}))
 
-  # Each busy GPU against the median of its node's busy GPUs of the same model, if there are 4 or more.
+  # These rules compare each busy GPU with the median of its node's busy GPUs of that model, if there are 4 or more.
   - name: gpunode-stragglers
     rules:
-      # AMD's busy dies. Where the driver gives no utilisation by die, they are those of a busy card in one piece.
+      # The clocks of busy AMD dies. If the driver reports no utilisation by die, all dies of a busy, unpartitioned card
+      # count.
       - record: die:gpunode_busy_clock_hertz:avg10m
         expr: >-
           avg_over_time(gpunode_gpu_die_clock_hertz[10m]) and gpunode_gpu_die_clock_hertz
@@ -871,8 +882,9 @@ groups:
           and on (job, instance, gpu) avg_over_time(gpunode_gpu_utilization_ratio{engine="compute"}[10m]) > 0.9
           unless on (job, instance, gpu) (gpunode_gpu_die_utilization_ratio or gpunode_gpu_partition_info)
 
-      # A card's slowest busy die against the median of its dies. In one piece, all of them count, since the others may
-      # be waiting for the slow one. In partitions, only the busy ones count.
+      # The clock of a card's slowest busy die, divided by the median of its dies. On an unpartitioned card the median
+      # includes every die, since the others may be waiting for the slow one. On a partitioned card it includes only
+      # busy dies.
       - record: gpu:gpunode_busy_die_clock_to_median:ratio
         expr: >-
           min without (die) (die:gpunode_busy_clock_hertz:avg10m)
@@ -882,9 +894,9 @@ groups:
             topk by (job, instance, gpu) (1, gpunode_gpu_info{model!=""}) or on (job, instance, gpu) die:gpunode_busy_clock_hertz:avg10m
           )
 
-      # The clock of a card with dies is that of its slowest busy one.
-      # A card in parts is left out, since each part has its own job. So is one that no longer gives both numbers.
-      # GPUs whose model is not known count as alike.
+      # A card with dies has the clock of its slowest busy die. Partitioned cards are excluded, since each partition
+      # runs its own job, and so are cards that no longer report both clock and power. GPUs of unknown model are
+      # compared with each other.
       - record: gpu:gpunode_busy_clock_hertz:avg10m
         expr: >-
           (min without (die) (die:gpunode_busy_clock_hertz:avg10m)
@@ -914,7 +926,8 @@ groups:
           / on (job, instance, model) group_left () quantile by (job, instance, model) (0.5, gpu:gpunode_busy_power_watts:avg10m)
           and gpu:gpunode_busy_clock_to_median:ratio
 
-  # A GPU that waits in a collective runs a kernel that only polls. It is fully busy, but draws little and moves no data.
+  # A GPU that waits in a collective operation runs a kernel that only polls. It is fully busy, but draws little power
+  # and moves no data.
   - name: gpunode-stalled-jobs
     rules:
       # The 2 minutes keep a failed scrape from restarting the alert's wait.
@@ -922,7 +935,7 @@ groups:
         expr: >-
           max by (job, instance, gpu, slurm_job, namespace, pod) (max_over_time(gpunode_job_gpu_share_ratio[2m]))
 
-      # Power is compared with the limit in force, so a card at a low cap is not at low power.
+      # Power is compared with the current limit, so that a card with a low power cap does not look stalled.
       - record: gpu:gpunode_busy_without_work:group
         expr: >-
           group by (job, instance, gpu) (
@@ -934,15 +947,16 @@ groups:
             unless on (job, instance, gpu) avg_over_time(gpunode_gpu_pcie_transmit_bytes_per_second[5m]) > 1e8
           )
 
-      # Each GPU's busiest link. A link that is down says nothing, since a card with no bridge has only such links.
+      # The traffic of each GPU's busiest link. Links that are down are ignored, since a card without a bridge has only
+      # those.
       - record: gpu:gpunode_busiest_link_bytes:rate5m
         expr: >-
           max by (job, instance, gpu) (
             rate(gpunode_link_transmit_bytes_total[5m]) + rate(gpunode_link_receive_bytes_total[5m]) unless gpunode_link_up == 0
           )
 
-      # The busiest RDMA port beside each GPU, and with no gpu label the busiest of the node's other ports.
-      # A port that is up and has no counters may be busy, and so counts as infinitely busy.
+      # The traffic of the busiest RDMA port next to each GPU. The series without a gpu label covers the node's other
+      # ports. A port that is up but has no counters may be busy, so it counts as infinitely busy.
       - record: gpu:gpunode_busiest_rdma_port_bytes:rate5m
         expr: >-
           max by (job, instance, gpu) (
@@ -964,8 +978,8 @@ groups:
             and on (job, instance) gpu:gpunode_busiest_rdma_port_bytes:rate5m > 1e5
             unless gpu:gpunode_busiest_rdma_port_bytes:rate5m)
 
-      # No traffic means something only where it is counted: on links if the job has another GPU on the node, or on
-      # RDMA ports if it has another node. The load of a shared card may be another job's.
+      # A lack of traffic counts only where traffic is expected and measured: on links if the job has another GPU on the
+      # node, or on RDMA ports if it has another node. Shared cards are excluded, since their load may be another job's.
       - record: job_gpu:gpunode_stalled:group
         expr: >-
           group by (job, instance, gpu, slurm_job, namespace, pod) (

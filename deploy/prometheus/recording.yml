@@ -1,10 +1,10 @@
-# One row for each node, so that fleet views need not touch every GPU's series.
+# Totals for each node, so that fleet dashboards need not read every GPU's series.
 groups:
   - name: gpunode-fleet
     rules:
       - record: instance:gpunode_gpu_utilization_ratio:avg
         expr: avg by (job, instance) (gpunode_gpu_utilization_ratio{engine="compute"})
-      # A node whose GPUs all work in the host's memory counts that. They share one total.
+      # If all of a node's GPUs use host memory, this counts host memory. The GPUs share one total.
       - record: instance:gpunode_gpu_memory_used_bytes:sum
         expr: >-
           sum by (job, instance) (gpunode_gpu_memory_used_bytes unless gpunode_gpu_host_memory_primary)
@@ -37,7 +37,7 @@ groups:
 
   - name: gpunode-owners
     rules:
-      # A partition counts as its part of the card's memory. AMD's partitions can each report all of it.
+      # A partition's share is its fraction of the card's memory. AMD partitions can each report the entire memory.
       - record: partition:gpunode_gpu_share:ratio
         expr: >-
           gpunode_gpu_partition_memory_total_bytes / on (job, instance, gpu) group_left ()
@@ -45,8 +45,8 @@ groups:
             > on (job, instance, gpu) gpunode_gpu_memory_total_bytes
             or on (job, instance, gpu) gpunode_gpu_memory_total_bytes)
           or max by (job, instance, gpu) (gpunode_gpu_owner_info{partition=""})
-      # One series for each owner, however many sources see it. A Slurm job keeps its process's series, unless only the
-      # prolog knows its partition. A pod's process has only ids, and gives way to the kubelet's name for the pod.
+      # One series for each owner, however many sources report it. A Slurm job uses its process's series, unless only
+      # the prolog knows its partition. A pod's process has only ids, so the kubelet's name for the pod is preferred.
       - record: owner_partition:gpunode_distinct_owner:group
         expr: >-
           group by (job, instance, gpu, partition, source, user, slurm_job, namespace, pod, unit) (
@@ -64,7 +64,7 @@ groups:
             gpunode_gpu_owner_info{source!="kubelet", slurm_job="", pod_uid=""})
       - record: owner_partition:gpunode_gpu_owner_info:max
         expr: max without (pod_uid, container) (owner_partition:gpunode_distinct_owner:group)
-      # What is shared counts for each of its owners in equal parts.
+      # A shared GPU or partition is divided equally between its owners.
       - record: owner_partition:gpunode_claimed_share:ratio
         expr: >-
           sum without (pod_uid, container) (owner_partition:gpunode_distinct_owner:group
@@ -73,21 +73,24 @@ groups:
           * on (job, instance, gpu, partition) group_left () partition:gpunode_gpu_share:ratio)
       - record: owner_gpu:gpunode_claimed_share:ratio
         expr: sum without (partition) (owner_partition:gpunode_claimed_share:ratio)
-      # An owner whose partition is not known claims the whole card, so the claims are scaled down to one card.
+      # An owner with no known partition counts as using the entire card, so the shares are scaled to add up to one
+      # card.
       - record: owner_gpu:gpunode_gpu_share:ratio
         expr: >-
           owner_gpu:gpunode_claimed_share:ratio / on (job, instance, gpu) group_left ()
           clamp_min(sum by (job, instance, gpu) (owner_gpu:gpunode_claimed_share:ratio), 1)
       - record: owner:gpunode_gpus:sum
         expr: sum by (source, user, namespace) (owner_gpu:gpunode_gpu_share:ratio)
-      # Each owner's use of an AMD card, by the utilisation of its partitions, if that is known for all the card's owners.
+      # Each owner's use of an AMD card, from the utilisation of its partitions, if that is known for all of the card's
+      # owners.
       - record: owner_gpu:gpunode_partition_use:ratio
         expr: >-
           sum without (partition) (owner_partition:gpunode_claimed_share:ratio
             * on (job, instance, gpu, partition) group_left () gpunode_gpu_partition_utilization_ratio)
           unless on (job, instance, gpu) (owner_partition:gpunode_claimed_share:ratio
             unless on (job, instance, gpu, partition) gpunode_gpu_partition_utilization_ratio)
-      # Each owner's use of a GPU, by the driver's samples of its processes, or by partitions that it has to itself.
+      # Each owner's use of a GPU, from the driver's samples of its processes, or from partitions that it does not
+      # share.
       - record: owner_gpu:gpunode_measured_use:ratio
         expr: >-
           sum by (job, instance, gpu, source, user, slurm_job, namespace, pod, unit) (
@@ -99,8 +102,8 @@ groups:
           or (owner_gpu:gpunode_partition_use:ratio unless ignoring (partition) (owner_partition:gpunode_claimed_share:ratio
             and on (job, instance, gpu, partition)
             count by (job, instance, gpu, partition) (owner_partition:gpunode_claimed_share:ratio) > 1))
-      # The kubelet's pods divide what was measured for all pods. With no samples, the owners divide the utilisation
-      # of their partition, or else of the GPU.
+      # Pods that the kubelet names divide the use that was measured for all pods. Without samples, the owners divide
+      # the utilisation of their partition, or else of the GPU.
       - record: owner_gpu:gpunode_unmeasured_use:ratio
         expr: >-
           owner_gpu:gpunode_gpu_share:ratio{source="kubelet"}
@@ -113,7 +116,8 @@ groups:
             unless on (job, instance, gpu) (gpunode_gpu_owner_utilization_ratio or owner_gpu:gpunode_partition_use:ratio))
       - record: owner:gpunode_busy_gpus:sum
         expr: sum by (source, user, namespace) (owner_gpu:gpunode_measured_use:ratio or owner_gpu:gpunode_unmeasured_use:ratio)
-      # The part of that sum which is an even split, and was not measured. Sixths of a card add up to just under 1.
+      # The part of the owners' use that was split evenly instead of measured. The comparison allows for rounding, since
+      # six sixths add up to just under 1.
       - record: owner:gpunode_evenly_split_busy_gpus:sum
         expr: >-
           sum by (source, user, namespace) (owner_gpu:gpunode_unmeasured_use:ratio and owner_gpu:gpunode_gpu_share:ratio < 0.999)
@@ -128,14 +132,15 @@ groups:
             or max_over_time(gpunode_gpu_utilization_ratio{engine="compute"}[30m]) < 0.02)
           unless ignoring (partition) (owner_partition:gpunode_claimed_share:ratio
             and on (job, instance, gpu, partition) max_over_time(gpunode_gpu_partition_utilization_ratio[30m]) >= 0.02)
-      # The time, during a job's first 2 minutes. The Owners dashboard tells by it that a name was used for a second run.
+      # Records the time during a job's first 2 minutes. The Owners dashboard uses it to detect that a job's name was
+      # reused.
       - record: job:gpunode_starting_timestamp_seconds:max
         expr: >-
           time() * group by (job, instance, slurm_job, namespace, pod) (
             gpunode_job_gpu_seconds_total <= 120 * sum without (gpu) (gpunode_job_gpu_share_ratio))
 
-  # The owners of each GPU with a finding, in words and in one series, so that a join to the findings doubles none.
-  # alerts.yml records their names.
+  # The names of the owners of each GPU that has a finding. They are joined into one series, so that a join to the
+  # findings does not duplicate rows. alerts.yml records the names.
   - name: gpunode-finding-owners
     rules:
       - record: owner_gpu:gpunode_finding_owner:group

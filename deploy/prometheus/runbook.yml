@@ -1,4 +1,4 @@
-# Set url to where your people can read docs/runbook.md. Each alert's runbook_url is this, with the alert's anchor.
+# Set url to where your team can read docs/runbook.md. Each alert's runbook_url is this URL plus the alert's anchor.
 groups:
   - name: gpunode-runbook
     rules:

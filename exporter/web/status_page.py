@@ -1,4 +1,4 @@
-"""The page at /, for people."""
+"""Renders the HTML status page that is served at /."""
 
 from collections.abc import Iterable
 from html import escape
@@ -76,7 +76,7 @@ def render_status_page(report: Report) -> str:
 {"".join(_matrix(node, protocol, title) for protocol, title in PROTOCOLS.items())}
 {_ports(node)}
 {"<h2>What this node cannot detect</h2>" + _checks(unseen) if unseen else ""}
-<h2>Passed</h2><details><summary>{len(passed)} checks</summary>{_checks(passed)}</details>
+<h2>Passed checks</h2><details><summary>{len(passed)} checks</summary>{_checks(passed)}</details>
 {_host(node.host) if node.host else ""}
 <p><a href="metrics">Metrics</a> · <a href="health">Health as JSON</a> · gpunode-exporter {__version__}</p>
 </body></html>
@@ -84,12 +84,12 @@ def render_status_page(report: Report) -> str:
 
 
 def _verdict(report: Report, summary: Summary) -> tuple[str, str, str]:
-    """Returns the status, a headline and the reason, as `health` has them. The page lists the incidents itself."""
+    """Returns the status, headline and reason for the banner. If there are incidents, the reason is their count."""
     status, action, reason = status_of(to_builtins(summary), acts_on_it=False)
     if report.snapshot.paused_until_seconds:
         headline = "Paused: no GPU is being read"
     elif status == "unknown":
-        headline = "Unknown: this node can be called neither healthy nor sick"
+        headline = "Unknown: the exporter cannot tell whether this node is healthy"
     elif status == "error":
         headline = f"{action.capitalize()}: no new job should start here"
     elif action == "watch":
@@ -145,7 +145,7 @@ def _ports(node: NodeReport) -> str:
 
 
 def _text(text: str) -> str:
-    """Outside text, with markup escaped, and with controls such as a change of direction spelt out."""
+    """Returns untrusted text as HTML, with markup escaped and control characters made visible."""
     return escape(printable(text))
 
 

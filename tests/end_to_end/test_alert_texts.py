@@ -82,8 +82,8 @@ def test_a_slow_plans_ticket_says_whose_cache_was_timed_and_whether_it_has_a_pro
         lines = [
             "Node: n1",
             "GPU: A",
-            f"Cache: the exporter's own CUDA cache was timed, and no job's. {state}",
-            "Next step: The node needs no drain. Follow the steps of the check cufft_plan in "
+            f"Cache: this timing used the exporter's own CUDA cache, not a job's. {state}",
+            "Next step: You need not drain the node. Follow the steps of the check cufft_plan in "
             "gpunode-exporter doctor --url localhost:19835",
         ]
         return series, "CufftPlansSlow", {"instance": "n1", "gpu": "A"}, "\n".join(lines)
@@ -157,7 +157,7 @@ def many_alike(count, alert, finding, action, *, first_pages=False):
         all_labels.append(labels | {"follows": "true"} if first_pages and not is_page else labels)
         lines = [f"Cause: {finding}", f"Calls for: {action}"]
         if tickets > MOST_DESCRIBED and not is_page:
-            lines.append(f"Alike in the fleet: {tickets}, too many to look up each one's serial, Xids and owners")
+            lines.append(f"Similar alerts in the fleet: {tickets}, so the serial, Xids and owners are omitted")
         elif gpu == 0:
             lines.insert(0, "Serial: 0123")
         step = FINDINGS[finding].next_step.replace("ADDRESS", str(gpu))

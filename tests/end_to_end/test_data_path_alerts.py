@@ -150,8 +150,8 @@ def test_summaries_name_the_port_or_the_device(tmp_path):
         labels = {"instance": "n1", "finding": finding, "action": action}
         series = bystanders | series | shown(["n1"], 10, name=finding, action=action)
         cases.append((series, alert, labels, calls[alert].format(**labels) + named))
-    outage = "RDMA rails failed together on 3 nodes, which points at a switch or the subnet manager; a; b; c"
-    watched = "RDMA ports got worse together on 3 nodes, which can still run jobs"
+    outage = "RDMA ports failed together on 3 nodes, which suggests a switch or the subnet manager; a; b; c"
+    watched = "RDMA ports degraded together on 3 nodes, which can still run jobs"
     watched += "".join(f"; rdma_port_slow on {node}" for node in "abc")
     cases.append((shown("abc", 10), "RdmaFabricOutage", {}, outage))
     cases.append((shown("abc", 10, name="rdma_port_slow", action="watch"), "RdmaFabricNeedsWatching", {}, watched))

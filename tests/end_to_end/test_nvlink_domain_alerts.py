@@ -100,7 +100,7 @@ def test_a_gpu_whose_labels_have_changed_is_counted_once(tmp_path):
 
 
 def test_the_summary_names_the_domain_and_its_nodes(tmp_path):
-    summary = "NVLink failed together on 3 nodes of the domain rack.1, which points at a switch tray; a; b; c"
+    summary = "NVLink failed together on 3 nodes of the domain rack.1, which suggests a switch tray; a; b; c"
     case = in_domain("abc") | fault("abc", 10), "NvlinkDomainOutage", {"nvlink_domain": "rack.1"}, summary
     assert "SUCCESS" in promtool_annotation_test(tmp_path, "summary", [case])
 

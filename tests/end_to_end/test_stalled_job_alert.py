@@ -92,7 +92,7 @@ def test_the_alert_names_the_job_its_owner_and_its_nodes(tmp_path):
         "Cause: its GPUs are fully busy at low power and exchange no data, as in a hung collective\n"
         "Node: n1\nNode: n2\n"
         "Next step: Tell the job's owner to check its output, and to cancel it if it makes no progress. "
-        "The nodes need no drain."
+        "You need not drain the nodes."
     )
     cases = [(job, "GpuJobStalled", labels, description)]
     assert "SUCCESS" in promtool_annotation_test(tmp_path, "description", cases, eval_time="17m")

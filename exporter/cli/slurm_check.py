@@ -9,7 +9,6 @@ from exporter.cli.asking import NoAnswer, ask_until
 from exporter.cli.client import fetch_health_over_socket
 from exporter.cli.http_client import fetch_health
 from exporter.cli.job_report import JobReport
-from exporter.config.constants import DEFAULT_CONTROL_SOCKET, DEFAULT_PORT
 from exporter.slurm.decision import Context
 from exporter.slurm.hook import Hook, log_line
 from exporter.slurm.job import job_ended, job_started
@@ -45,10 +44,9 @@ def run(options: Namespace) -> int:
 
 def _run_around_a_job(settings: Settings, context: Context) -> bool:
     """Runs the hook as a Prolog or an Epilog, and tells the daemon of the job. Returns False if it must exit with 1."""
-    path = settings.socket or DEFAULT_CONTROL_SOCKET
     ended = job_ended(os.environ)
     request = job_started(os.environ, settings.node) if context == "prolog" else ended
-    with closing(JobReport(path, request)) as report:
+    with closing(JobReport(settings.socket, request)) as report:
         report.send()
         verdict = _verdict(settings, context, LONGEST_WAIT_AROUND_A_JOB)
         report.send()  # The daemon may have started meanwhile.
@@ -58,7 +56,7 @@ def _run_around_a_job(settings: Settings, context: Context) -> bool:
             log_line(totals, settings)
     if context == "prolog" and request and not is_ok:
         # No Epilog may come for a job that is turned away.
-        with closing(JobReport(path, ended)) as report:
+        with closing(JobReport(settings.socket, ended)) as report:
             report.send()
     return is_ok
 
@@ -75,10 +73,11 @@ def _verdict(settings: Settings, context: Context, longest_wait_seconds: int) ->
 
 
 def _ask(settings: Settings, seconds: float) -> Verdict:
+    """Asks the daemon once. The port is no default, because any user could answer there while the daemon is down."""
     try:
-        if settings.socket and not settings.url:
+        if not settings.url:
             return Verdict.of(fetch_health_over_socket(settings.socket, seconds))
-        place = Namespace(url=settings.url or f"http://127.0.0.1:{DEFAULT_PORT}", client_cert=settings.client_cert)
+        place = Namespace(url=settings.url, client_cert=settings.client_cert)
         return Verdict.of(fetch_health(place, dict, seconds, seconds))
     except NoAnswer as error:
         return Verdict.unanswered(str(error))

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from exporter.config.constants import DEFAULT_CONTROL_SOCKET
+
 DEFAULT_FILE = "/etc/default/gpunode-health-check"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_BYTES = 1 << 16
@@ -18,7 +20,7 @@ DEFAULTS = {
     "STATE_DIR": "/var/lib/gpunode-health-check",
     "URL": "",
     "CLIENT_CERT": "",
-    "SOCKET": "",
+    "SOCKET": DEFAULT_CONTROL_SOCKET,
     "EXPORTER": "",  # only the scripts in deploy/slurm use it
     "SCONTROL": "scontrol",
     "LOGGER": "logger",

@@ -138,7 +138,7 @@ class Cluster:
     def configure(self, **settings):
         """Writes the hook's settings file."""
         settings = {"DRY_RUN": 0, "EXPORTER": COMMAND, "LOGGER": "true", "STATE_DIR": self.folder / "state"} | settings
-        settings = {"URL": "http://127.0.0.1:19835", "SOCKET": self.node.control_socket} | settings
+        settings = {"SOCKET": self.node.control_socket} | settings
         lines = [f"{name}={shlex.quote(str(value))}" for name, value in settings.items()]
         put(self.folder / "settings", "\n".join([*lines, f"export PATH={self.folder}/bin:/usr/bin:/bin"]))
 

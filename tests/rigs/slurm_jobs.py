@@ -105,7 +105,6 @@ class JobCluster(Cluster):
                 around_jobs=True,
                 interval=0,
                 slurm="SlurmdParameters=config_overrides\nSelectTypeParameters=CR_Core",
-                URL="",
                 LOGGER="echo",
             )
             yield

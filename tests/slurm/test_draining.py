@@ -5,6 +5,7 @@ import fcntl
 import pytest
 
 from exporter.cli import slurm_check
+from exporter.cli.asking import NoAnswer
 from tests.rigs.files import put
 from tests.rigs.nvidia.node import NvidiaNode
 from tests.rigs.prometheus import free_address
@@ -43,6 +44,17 @@ def test_through_the_shim_a_real_daemons_fault_drains_and_its_end_lifts_the_drai
     assert (hook.run(), "update" in hook.calls) == (0, False)
     node.call("ack", "--all", node.configure())
     assert (hook.run(), hook.node) == (0, IN_SERVICE)
+
+
+def test_by_default_the_hook_trusts_only_the_control_socket_since_any_user_can_open_a_free_port(hook, monkeypatch):
+    def no_daemon(path, _seconds):
+        raise NoAnswer(f"no answer on {path}")
+
+    monkeypatch.setattr(slurm_check, "fetch_health_over_socket", no_daemon)
+    monkeypatch.setattr(slurm_check, "fetch_health", lambda *_: pytest.fail("the hook asked over HTTP"))
+    del hook.settings["URL"], hook.settings["SOCKET"]
+    assert hook.after() == IN_SERVICE
+    assert "no answer on /run/gpunode-exporter/control.sock" in hook.said
 
 
 def test_a_daemon_that_has_lost_its_state_lifts_no_drain_until_a_reboot(daemon, hook, drain):

@@ -65,11 +65,11 @@ def fleet():
             self.send_response_only(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
             self.end_headers()
-            self.wfile.write(b'gpunode_node_action{action="none"} 1\n')
+            text = 'gpunode_node_action{action="none"} 1\n'
             for (node, gpu, name, action), began_seconds in findings.copy().items():
                 labels = f'instance="{node}",gpu="{gpu}",finding="{name}",action="{action}"'
-                self.wfile.write(f"gpunode_finding_start_timestamp_seconds{{{labels}}} {began_seconds}\n".encode())
-            self.wfile.write("".join(lines).encode())
+                text += f"gpunode_finding_start_timestamp_seconds{{{labels}}} {began_seconds}\n"
+            self.wfile.write((text + "".join(lines)).encode())
 
     server = HTTPServer(("127.0.0.1", 0), Page)
     threading.Thread(target=server.serve_forever, daemon=True).start()

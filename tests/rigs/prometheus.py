@@ -56,6 +56,8 @@ def prometheus(folder, daemons, program=None, **config):
         f"--config.file={folder}/prometheus.yml",
         f"--storage.tsdb.path={folder}",
         f"--web.listen-address={address}",
+        # An alert that fires before Alertmanager is ready is otherwise sent again only after a minute.
+        "--rules.alert.resend-delay=15s",
     ]
     with (folder / "log").open("w") as log:
         process = subprocess.Popen([program or prometheus_program("prometheus"), *flags], stderr=log)

@@ -117,7 +117,7 @@ groups:
         annotations:
           summary: >-
             {{ with printf "gpunode_finding_incident_info{job=%q, instance=%q, gpu=%q, finding=%q, role=~'link.*'}" $labels.job $labels.instance $labels.gpu $labels.finding | query -}}
-            {{ $labels.instance }}: {{ . | first | label "cause" }}, and the link is the suspect
+            {{ $labels.instance }}: {{ . | first | label "cause" }}; suspect the link, not the GPUs
             {{- else }}GPU {{ $labels.gpu }} on {{ $labels.instance }} has uncorrectable XGMI errors{{ end }}
           description: *finding
           runbook: docs/runbook.md#xgmiuncorrectableerrors
@@ -140,7 +140,7 @@ groups:
         annotations:
           summary: >-
             {{ with printf "gpunode_finding_incident_info{job=%q, instance=%q, gpu=%q, finding=%q, role=~'link.*'}" $labels.job $labels.instance $labels.gpu $labels.finding | query -}}
-            {{ $labels.instance }}: {{ . | first | label "cause" }}, and the link is the suspect
+            {{ $labels.instance }}: {{ . | first | label "cause" }}; suspect the link, not the GPUs
             {{- else }}GPU {{ $labels.gpu }} on {{ $labels.instance }} has a link down{{ end }}
           description: *finding
           runbook: docs/runbook.md#gpulinkdown
@@ -458,7 +458,7 @@ groups:
         annotations:
           summary: >-
             {{ with printf "gpunode_finding_incident_info{job=%q, instance=%q, gpu=%q, finding=%q, role=~'link.*'}" $labels.job $labels.instance $labels.gpu $labels.finding | query -}}
-            {{ $labels.instance }}: {{ . | first | label "cause" }}, and the link is the suspect
+            {{ $labels.instance }}: {{ . | first | label "cause" }}; suspect the link, not the GPUs
             {{- else }}GPU {{ $labels.gpu }} on {{ $labels.instance }} has rising corrected XGMI errors{{ end }}
           description: *finding
           runbook: docs/runbook.md#xgmicorrectederrorsrising

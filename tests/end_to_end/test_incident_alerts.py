@@ -49,7 +49,7 @@ def test_a_link_that_is_down_pages_once_and_is_named_as_the_suspect(tmp_path):
     break_link(node, 1, 2)
     series, cause = published(node), f"The XGMI link between {name(1)} and {name(2)} is down"
     ends = [labels(1, "link_down", "drain"), labels(2, "link_down", "drain", follows="true")]
-    check(tmp_path, "summary", (series, "GpuLinkDown", ends, [f"n1: {cause}, and the link is the suspect"] * 2))
+    check(tmp_path, "summary", (series, "GpuLinkDown", ends, [f"n1: {cause}; suspect the link, not the GPUs"] * 2))
 
     lines = [f"Incident: {cause}", f"Affects: {name(1)} and {name(2)}", "Cause: link_down", "Calls for: drain"]
     lines += [f"Next step: {LINK_STEPS['drain']}", LAST_LINE]

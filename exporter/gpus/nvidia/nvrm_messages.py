@@ -19,6 +19,13 @@ RESET = "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot."
 INTERNAL = r"NVRM:? (?:GPU\d+ )?(?:\w+: )?"
 # The first line of a message that has several. It names the GPU, and the later lines say what happened.
 FIRST_OF_SEVERAL_LINES = re.compile(rf"NVRM: The NVIDIA GPU {GPU}.{{0,80}}")
+RECOVERIES_IN_WORDS = {
+    "reset_gpu": "a GPU reset",
+    "reboot_node": "a reboot of the node",
+    "drain_p2p": "a stop to peer-to-peer traffic",
+    "recover_imex_domain": "a recovery of the IMEX domain",
+    "other": "a recovery that this exporter does not recognise",
+}
 
 
 def _recovery_request(name: str, numbers: str, example: str, action: Action, next_step: str) -> KernelEvent:
@@ -30,7 +37,7 @@ def _recovery_request(name: str, numbers: str, example: str, action: Action, nex
         "gpu.c",
         "570 on",
     )
-    meaning = f"Xid 154, in which the driver asks for {name}"
+    meaning = f"Xid 154, in which the driver asks for {RECOVERIES_IN_WORDS[name]}"
     return KernelEvent(f"asks_{name}", meaning, (wording,), "xid", action, next_step, is_counted=False, is_effect=True)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from exporter.app.page import Renderer
+from exporter.app.rendering import Renderer
 from exporter.base.clock import Moment
 from exporter.config import Config
 from exporter.core.gpu import Gpu, Identity

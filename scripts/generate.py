@@ -15,7 +15,7 @@ from msgspec import inspect, to_builtins
 
 from exporter import __version__
 from exporter.app.features import CHECKS, COLLECTORS
-from exporter.app.page import COLLECTOR_UP
+from exporter.app.rendering import COLLECTOR_UP
 from exporter.cli.main import COMMANDS
 from exporter.compat import amd, amd_devices, dcgm, dcgm_4_9_fields
 from exporter.config import Config

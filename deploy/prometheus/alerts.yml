@@ -1007,13 +1007,13 @@ groups:
         labels: {"finding": "gpu_start_failed", "action": "reboot", "step": "Drain the node and reboot it. If this comes back, reseat or replace the GPU."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "gpu_unresponsive", "action": "drain", "step": "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot. Replace it if this comes back."}
+        labels: {"finding": "gpu_unresponsive", "action": "drain", "step": "Drain the node, then run gpunode-exporter reset ADDRESS, or reboot. Replace the GPU if this comes back."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "gpu_slow", "action": "watch", "step": "Look for corrected errors and Xids. A failing GPU is often slow only under load."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "xid_serious", "action": "reset", "step": "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot. Replace it if this comes back."}
+        labels: {"finding": "xid_serious", "action": "reset", "step": "Drain the node, then run gpunode-exporter reset ADDRESS, or reboot. Replace the GPU if this comes back."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "xid_notable", "action": "watch", "step": "Look the code up in NVIDIA's Xid catalogue, and see whether it repeats on this GPU."}
@@ -1025,13 +1025,13 @@ groups:
         labels: {"finding": "reset_failed", "action": "reboot", "step": "Drain the node and reboot it. If this comes back, reseat or replace the GPU."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "fatal_error_logged", "action": "drain", "step": "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot. Replace it if this comes back."}
+        labels: {"finding": "fatal_error_logged", "action": "drain", "step": "Drain the node, then run gpunode-exporter reset ADDRESS, or reboot. Replace the GPU if this comes back."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "over_temperature", "action": "drain", "step": "The driver shuts the node down at this temperature. Fix the fans, the airflow or the coolant, and then run gpunode-exporter ack ADDRESS."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "bad_page_limit", "action": "replace", "step": "Drain the GPU and have it replaced. Send the vendor the output of amd-smi ras --cper. If the finding shows no serial number, run gpunode-exporter ack ADDRESS once the new card is installed."}
+        labels: {"finding": "bad_page_limit", "action": "replace", "step": "Drain the node and have the GPU replaced. Send the vendor the output of amd-smi ras --cper. If the finding shows no serial number, run gpunode-exporter ack ADDRESS once the new card is installed."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "driver_recovered", "action": "watch", "step": "An application can cause this. Suspect the GPU if it happens under different jobs."}
@@ -1046,7 +1046,7 @@ groups:
         labels: {"finding": "fabric_not_joined", "action": "watch", "step": "Start nvidia-fabricmanager. On a host that leaves the fabric to its guests (FABRIC_MODE=1), set this finding's action to none."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "ecc_uncorrectable", "action": "reset", "step": "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot. Replace it if this comes back."}
+        labels: {"finding": "ecc_uncorrectable", "action": "reset", "step": "Drain the node, then run gpunode-exporter reset ADDRESS, or reboot. Replace the GPU if this comes back."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "ecc_deferred", "action": "watch", "step": "Watch whether the errors continue. The driver retires the memory page before a job can use it."}
@@ -1055,13 +1055,13 @@ groups:
         labels: {"finding": "ecc_corrected_rising", "action": "watch", "step": "Watch whether the errors continue, and whether memory rows or pages are being retired."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "ecc_corrected_storm", "action": "drain", "step": "Drain the GPU and run the vendor's memory test, because the errors show only under load. If it passes, run gpunode-exporter ack ADDRESS."}
+        labels: {"finding": "ecc_corrected_storm", "action": "drain", "step": "Drain the node and run the vendor's memory test, because the errors show only under load. If it passes, run gpunode-exporter ack ADDRESS."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "repair_pending", "action": "reset", "step": "Let the running job finish. Then run gpunode-exporter reset ADDRESS."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"finding": "repair_failed", "action": "replace", "step": "Drain the GPU and have it replaced. Keep the output of gpunode-exporter doctor --json for the vendor."}
+        labels: {"finding": "repair_failed", "action": "replace", "step": "Drain the node and have the GPU replaced. Keep the output of gpunode-exporter doctor --json for the vendor."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"finding": "ecc_disabled", "action": "watch", "step": "To turn ECC on, run nvidia-smi -e 1 and then gpunode-exporter reset ADDRESS. If it is off on purpose, set this finding's action to none."}
@@ -1166,7 +1166,7 @@ groups:
         labels: {"action": "drain", "step": "Drain the node."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
-        labels: {"action": "reset", "step": "Drain the GPU, then run gpunode-exporter reset ADDRESS."}
+        labels: {"action": "reset", "step": "Drain the node, then run gpunode-exporter reset ADDRESS."}
       - record: finding:gpunode_next_step:info
         expr: vector(1)
         labels: {"action": "reboot", "step": "Drain the node and reboot it."}

@@ -93,10 +93,10 @@ class Controller:
             if client.uid not in (0, os.geteuid()):
                 await client.answer(request, Reply(False, "only root and the daemon's user may do this"))
             elif isinstance(request, HealthQuery):
-                page = await self._daemon.current_page(request.patience_seconds, may_be_partial=False)
-                await client.answer(request, Reply(True, "", to_builtins(summarize(page.report))))
+                rendered = await self._daemon.current_report(request.patience_seconds, may_be_partial=False)
+                await client.answer(request, Reply(True, "", to_builtins(summarize(rendered.report))))
             elif isinstance(request, Jobs):
-                await self._daemon.current_page(JOBS_PATIENCE_SECONDS, may_be_partial=False)
+                await self._daemon.current_report(JOBS_PATIENCE_SECONDS, may_be_partial=False)
                 await client.answer(
                     request, Reply(True, "", jobs_document(self._sampler.jobs.records(), request.job_id))
                 )
@@ -133,7 +133,7 @@ async def controlled(daemon: Daemon, path: Path | None) -> AsyncIterator[None]:
             server = await asyncio.start_unix_server(Controller(daemon).serve, sock=_listen(path))
     except OSError as error:
         log.warning(
-            "cannot open the control socket, so commands such as ack and reset will not work",
+            "cannot open the control socket, so the Slurm hook and commands such as ack and reset will not work",
             socket=str(path),
             error=error.strerror or str(error),
         )

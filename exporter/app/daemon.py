@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from exporter.app.features import make_report
 from exporter.app.logs import ChangeLog, configure_logging, log
-from exporter.app.page import Page, Renderer
+from exporter.app.rendering import RenderedReport, Renderer
 from exporter.app.sampler import Sampler
 from exporter.config import Config, ConfigError
 from exporter.core.snapshot import Snapshot
@@ -44,7 +44,7 @@ class Daemon:
         self._read_config = read_config
         self._renderer = Renderer()
         self._changes = ChangeLog()
-        self._page: Page | None = None
+        self._rendered: RenderedReport | None = None
         self._publisher: Publisher | None = None
         if config.kubernetes.node_conditions and not simulated:
             from exporter.app.publishing import make_publisher
@@ -56,7 +56,9 @@ class Daemon:
         publishing = [self._publisher.run()] if self._publisher else []
         await asyncio.gather(self.sampler.keep_reading(self._on_snapshot), *publishing)
 
-    async def current_page(self, patience_seconds: float = math.inf, *, may_be_partial: bool = True) -> Page:
+    async def current_report(
+        self, patience_seconds: float = math.inf, *, may_be_partial: bool = True
+    ) -> RenderedReport:
         """Returns the report and the `/metrics` text of a current reading.
 
         If the reading takes longer than `patience_seconds`, it returns the values that have arrived so far. Without
@@ -64,10 +66,10 @@ class Daemon:
         """
         snapshot = await self.sampler.snapshot(patience_seconds)
         if not snapshot.partial:
-            return self._page_of(snapshot)
-        if self._page and not may_be_partial:
-            return self._page
-        return Page(make_report(snapshot, self.sampler.config), self._renderer)
+            return self._rendered_of(snapshot)
+        if self._rendered and not may_be_partial:
+            return self._rendered
+        return RenderedReport(make_report(snapshot, self.sampler.config), self._renderer)
 
     def reload(self) -> None:
         try:
@@ -82,18 +84,18 @@ class Daemon:
         log.info("config reloaded")
 
     def _on_snapshot(self, snapshot: Snapshot) -> None:
-        page = self._page_of(snapshot)
+        rendered = self._rendered_of(snapshot)
         if self._publisher:
-            self._publisher.update(page.report)
+            self._publisher.update(rendered.report)
         if not self.is_ready:
             self.is_ready = True
             log.info("ready", gpus=len(snapshot.gpus), readable=sum(gpu.reading is not None for gpu in snapshot.gpus))
 
-    def _page_of(self, snapshot: Snapshot) -> Page:
-        if self._page is None or self._page.report.snapshot is not snapshot:
-            self._page = Page(make_report(snapshot, self.sampler.config), self._renderer)
-            self._changes.update(self._page.report.results)
-        return self._page
+    def _rendered_of(self, snapshot: Snapshot) -> RenderedReport:
+        if self._rendered is None or self._rendered.report.snapshot is not snapshot:
+            self._rendered = RenderedReport(make_report(snapshot, self.sampler.config), self._renderer)
+            self._changes.update(self._rendered.report.results)
+        return self._rendered
 
 
 def _without_restart_keys(new: Config, running: Config) -> Config:

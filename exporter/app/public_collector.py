@@ -11,7 +11,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from exporter.app.features import make_report
-from exporter.app.page import Renderer, families_matching, families_under
+from exporter.app.rendering import Renderer, families_matching, families_under
 from exporter.app.sampler import Sampler
 from exporter.app.settings import load_config
 from exporter.core.family import to_metric

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from exporter.app.demo import DemoSurvey
 from exporter.app.features import SURVEYS
 from exporter.app.hook_allocations import HookAllocations
-from exporter.app.page import render_for_evidence
+from exporter.app.rendering import render_for_evidence
 from exporter.app.usage import UsageMeter
 from exporter.base.clock import current_moment
 from exporter.base.host import node_name

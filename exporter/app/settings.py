@@ -22,7 +22,7 @@ def _family_parsers(config: Config) -> forms.Parsers:
 
 
 def _family_pattern(text: str, amd_prefix: str) -> str:
-    from exporter.app.page import families_matching, families_under
+    from exporter.app.rendering import families_matching, families_under
     from exporter.config.load import nearest
     from exporter.config.schema import Compat
 

@@ -9,24 +9,24 @@ from exporter.jobs.readings import JobRecord
 
 VALUE_HEADINGS = ["GPUs", "Start (UTC)", "End (UTC)", "GPU-h", "Busy", "kWh", "Seen"]
 STYLES: dict[words.Seen, str] = {"fault": "error", "watch": "warn", "app": "warn", "none": "ok"}
-NARROWEST_JOB = 10
-NARROWEST_USER = 6
+NARROWEST = {"Job": 10, "User": 6, "Account": 7}
 JOULES_PER_KWH = 3.6e6
 
 
 def table_lines(records: list[JobRecord], width: int) -> list[str]:
-    """Returns the heading and one line for each job. Names are shortened to fit the width, the users' first."""
-    jobs = ["Job", *(as_printed(words.job_id(record)) for record in records)]
-    users = ["User", *(as_printed(record.user) or NONE for record in records)]
-    values = right_aligned([VALUE_HEADINGS, *map(_value_cells, records)])
-    room = width - len(values[0]) - 2
-    widest_job, widest_user = max(map(width_of, jobs)), max(map(width_of, users))
-    user_width = min(widest_user, max(room - widest_job, NARROWEST_USER))
-    job_width = min(widest_job, max(room - user_width, NARROWEST_JOB))
-    heading, *rows = (
-        f"{_fitted(job, job_width)} {_fitted(user, user_width)} {value}"
-        for job, user, value in zip(jobs, users, values, strict=True)
-    )
+    """Returns the heading and one line for each job. Names are shortened to fit the width, and jobs' names last."""
+    columns = [["Job", *(as_printed(words.job_id(record)) for record in records)]]
+    columns.append(["User", *(as_printed(record.user) or NONE for record in records)])
+    if any(record.account for record in records):
+        columns.append(["Account", *(as_printed(record.account) or NONE for record in records)])
+    lines = right_aligned([VALUE_HEADINGS, *map(_value_cells, records)])
+    widths = [max(map(width_of, column)) for column in columns]
+    excess = len(lines[0]) + sum(widths) + len(columns) - width
+    for column, widest in reversed(list(zip(columns, widths, strict=True))):
+        cut = max(0, min(excess, widest - NARROWEST[column[0]]))
+        excess -= cut
+        lines = [f"{_fitted(name, widest - cut)} {line}" for name, line in zip(column, lines, strict=True)]
+    heading, *rows = lines
     return [styled(heading, "heading"), *map(_in_colour, rows, records)]
 
 

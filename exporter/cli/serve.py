@@ -33,7 +33,7 @@ def run(options: Namespace) -> int:
     addresses = config.web.listen_address
     if options.demo and not vars(options)["web.listen_address"]:
         # A real node's config must not put simulated GPUs in front of its Prometheus.
-        addresses = (f"127.0.0.1:{host_and_port(addresses[0])[1]}",)
+        addresses = tuple(dict.fromkeys(f"127.0.0.1:{host_and_port(address)[1]}" for address in addresses))
     security = Security(options.web_config_file)
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     asyncio.run(_serve(options, config, bind(addresses), security))

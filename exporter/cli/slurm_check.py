@@ -73,13 +73,14 @@ def _verdict(settings: Settings, context: Context, longest_wait_seconds: int) ->
 
 
 def _ask(settings: Settings, seconds: float) -> Verdict:
-    """Asks the daemon once. The port is no default, because any user could answer there while the daemon is down."""
+    """Asks the daemon once: on its control socket unless URL is set, because any user can open a port that is free."""
     try:
         if not settings.url:
             return Verdict.of(fetch_health_over_socket(settings.socket, seconds))
         place = Namespace(url=settings.url, client_cert=settings.client_cert)
         return Verdict.of(fetch_health(place, dict, seconds, seconds))
     except NoAnswer as error:
-        return Verdict.unanswered(str(error))
+        advice = "" if settings.url else " (the hook's SOCKET or URL setting says where to ask)"
+        return Verdict.unanswered(f"{error}{advice}")
     except (LookupError, TypeError, ValueError):
         return Verdict.unanswered("what answers there is not gpunode-exporter")

@@ -35,7 +35,7 @@ ThresholdName = Annotated[str, written_as("finding with a threshold")]
 
 
 class Section(Struct, frozen=True):
-    """A Section is an immutable group of config keys."""
+    """An immutable group of config keys."""
 
 
 class Web(Section, frozen=True):
@@ -148,7 +148,7 @@ class DataPathSettings(Section, frozen=True):
 
 
 class WatchedPath(Section, frozen=True):
-    """A WatchedPath is one entry of `jit_cache.paths`."""
+    """One entry of `jit_cache.paths`."""
 
     path: AbsolutePath
     kind: CacheKind = "cuda"
@@ -344,8 +344,9 @@ class HealthSettings(Section, frozen=True):
     control_socket: Annotated[
         AbsolutePath | None,
         about(
-            "The socket for commands such as `pause`, `ack` and `history`. If it is unset, it is "
-            f"`{DEFAULT_CONTROL_SOCKET}`, and the demo has none. A change needs a restart."
+            "The socket for the Slurm hook and for commands such as `ack` and `jobs`. If it is unset, it is "
+            f"`{DEFAULT_CONTROL_SOCKET}`, and the demo has none. A change needs a restart, and the same path in the "
+            "hook's `SOCKET`."
         ),
     ] = None
 

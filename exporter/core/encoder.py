@@ -84,5 +84,5 @@ def _line(family: Family, labels: Labels) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Escapes text for the text format, and for the template."""
+    """Escapes text for Prometheus's text format, and doubles each % because the result is used as a format string."""
     return text.replace("\\", r"\\").replace("\n", r"\n").replace("%", "%%")

@@ -78,7 +78,7 @@ class Survey(ABC):
 
 
 class Taken(NamedTuple):
-    """The last run of a survey."""
+    """What a survey found in its last run, and how that run ended."""
 
     found: Records
     status: SourceStatus

@@ -14,7 +14,7 @@ SUGGESTIONS: dict[Reason, str] = {
     "unknown_table": "Upgrade AMD SMI or the exporter to a version that supports this driver.",
     "not_found": "Bind the GPU to its driver and let the exporter see it, or list it in sampling.ignore_gpus.",
     "lost": f"Drain the node and reboot it. {KERNEL_LOG}",
-    "reset_required": "Drain the GPU, then run gpunode-exporter reset with its address.",
+    "reset_required": "Drain the node, then run gpunode-exporter reset with the GPU's address.",
     "crashed": "Run with --log.level=debug to see what the library prints.",
 }
 SLOW_START = f"If NVML is only slow to start, turn persistence mode on: sudo nvidia-smi -pm 1. {KERNEL_LOG}"

@@ -18,7 +18,7 @@ class CallTimer:
         self._source = make_source(config)
 
     def time_calls(self, address: str) -> dict[str, dict[str, int | float]]:
-        """The times include the binding's own work."""
+        """Returns the duration of each driver call for this GPU, including the binding's own work."""
         durations = record_durations()
         self._source.open()
         for _ in range(READINGS):

@@ -1,4 +1,4 @@
-"""Compares the page with a vendor's tool. Values move, so the GPUs are read again and again while the tool runs."""
+"""Compares the exporter's metrics with nvidia-smi or amd-smi. Values move, so the GPUs are read while the tool runs."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from exporter.app.features import make_report
-from exporter.app.page import ALL_FAMILIES
+from exporter.app.rendering import ALL_FAMILIES
 from exporter.app.sampler import Sampler
 from exporter.core.report import Report
 from exporter.core.snapshot import GpuStatus, Snapshot

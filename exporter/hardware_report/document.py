@@ -34,7 +34,7 @@ def _system() -> dict[str, str]:
 
 
 class Document(Struct):
-    """The Document is the report's JSON. `disagreements` are about whole GPUs, and `notes` say what was not done."""
+    """The JSON that `hardware-report` writes. `disagreements` concern entire GPUs, and `notes` list skipped work."""
 
     format: int = 1
     exporter_version: str = __version__

@@ -147,7 +147,7 @@ class _Grouping:
 
     def add_cause(self, cause: Finding) -> None:
         """Adds a finding that can explain others to a related group, or starts a new group with it."""
-        group = self._at_its_place(cause) or self._alike(cause) or self._explaining(cause)
+        group = self._group_on_same_device(cause) or self._alike(cause) or self._explaining(cause)
         self._add([cause], group)
 
     def add_links(self, ends: list[Finding]) -> None:
@@ -169,15 +169,15 @@ class _Grouping:
 
     def add_follower(self, finding: Finding) -> None:
         """Adds an effect, a finding that is only watched, or one that is independent of all other kinds."""
-        group = self._at_its_place(finding)
-        if group is None or not _may_join_at_its_place(finding, group, self._own_findings(group, finding.gpu)):
+        group = self._group_on_same_device(finding)
+        if group is None or not _may_join_on_same_device(finding, group, self._own_findings(group, finding.gpu)):
             group = self._explaining(finding) or self._alike(finding)
         self._add([finding], group)
 
     def _own_findings(self, group: Group, gpu: str) -> list[Finding]:
         return self._findings_of.get((id(group), gpu), [])
 
-    def _at_its_place(self, finding: Finding) -> Group | None:
+    def _group_on_same_device(self, finding: Finding) -> Group | None:
         """Returns the group that already has a serious finding on the same GPU or device, if there is one."""
         return next((self._by_place[place] for place in _places(finding) if place in self._by_place), None)
 
@@ -264,7 +264,7 @@ def _logged_by_both_ends(link_sets: list[list[Finding]], findings: list[Finding]
     return logged
 
 
-def _may_join_at_its_place(finding: Finding, group: Group, own: list[Finding]) -> bool:
+def _may_join_on_same_device(finding: Finding, group: Group, own: list[Finding]) -> bool:
     """Returns True if a finding belongs to the incident that its GPU or device is already part of.
 
     `own` are that GPU's findings in the incident. If they are only effects of a fault elsewhere, or of a faulty link,

@@ -32,7 +32,7 @@ NOTHING = "(?!)"
 
 
 class Entries(NamedTuple):
-    """Says what a library needs of the things inside its cache, beyond folders it can write and files it can read.
+    """A library's requirements for the entries in its cache, other than writable folders and readable files.
 
     The patterns are regular expressions for a whole name.
     """

@@ -151,11 +151,11 @@ def _why_it_waits(situation: Situation, node: Node, record: DrainRecord) -> str:
         why = f"there is no verdict: {verdict.unconfirmed or verdict.line}"
     elif not record.has_ended:
         why = "the repair is unproved, since the daemon did not see the end of the fault that drained the node. "
-        why += f"If it is fixed: scontrol update NodeName={name} State=UNDRAIN"
+        why += f"Its state file may have been lost. If the node is fixed: scontrol update NodeName={name} State=UNDRAIN"
     elif situation.why_not_resumed:
         why = situation.why_not_resumed
     elif node.awaits_reboot_or_power or node.is_refused:
-        why = f"Slurm is still to reboot it, register it, or power it up or down. Its state is {node.state}"
+        why = f"Slurm has not yet rebooted it, registered it or changed its power state. Its state is {node.state}"
     elif situation.context != "timer":
         why = "only the periodic health check resumes a node, and not a Prolog or an Epilog"
     else:

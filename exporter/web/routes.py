@@ -8,7 +8,7 @@ from msgspec import json, to_builtins
 
 from exporter.app.daemon import Daemon
 from exporter.app.health_line import PLAIN, status_of
-from exporter.app.page import Page
+from exporter.app.rendering import RenderedReport
 from exporter.app.summary import summarize
 from exporter.web.status_page import render_status_page
 
@@ -18,28 +18,28 @@ TIME_TO_SEND_SECONDS = 0.5
 
 
 def make_app(daemon: Daemon) -> web.Application:
-    async def page_for(request: web.Request, *, may_be_partial: bool = False) -> Page:
-        return await daemon.current_page(
+    async def report_for(request: web.Request, *, may_be_partial: bool = False) -> RenderedReport:
+        return await daemon.current_report(
             _patience_seconds(request.headers.get(TIMEOUT_HEADER, "")), may_be_partial=may_be_partial
         )
 
     async def metrics(request: web.Request) -> web.Response:
-        page = await page_for(request, may_be_partial=True)
+        rendered = await report_for(request, may_be_partial=True)
         headers = {"Content-Type": METRICS_CONTENT_TYPE, "Vary": "Accept-Encoding"}
         if _accepts_gzip(request.headers.get("Accept-Encoding", "")):
-            return web.Response(body=page.metrics_gzipped, headers=headers | {"Content-Encoding": "gzip"})
-        return web.Response(body=page.metrics, headers=headers)
+            return web.Response(body=rendered.metrics_gzipped, headers=headers | {"Content-Encoding": "gzip"})
+        return web.Response(body=rendered.metrics, headers=headers)
 
     async def health(request: web.Request) -> web.Response:
-        body = json.encode(summarize((await page_for(request)).report))
+        body = json.encode(summarize((await report_for(request)).report))
         return web.Response(body=body, content_type="application/json")
 
     async def health_text(request: web.Request) -> web.Response:
-        document = to_builtins(summarize((await page_for(request)).report))
+        document = to_builtins(summarize((await report_for(request)).report))
         return web.Response(text=PLAIN.line(*status_of(document, acts_on_it=False)) + "\n")
 
     async def status(request: web.Request) -> web.Response:
-        return web.Response(text=render_status_page((await page_for(request)).report), content_type="text/html")
+        return web.Response(text=render_status_page((await report_for(request)).report), content_type="text/html")
 
     async def healthy(request: web.Request) -> web.Response:
         return web.Response(text="Healthy.\n")

@@ -14,7 +14,7 @@ import pytest
 
 from exporter import __version__
 from exporter.app.features import COLLECTORS
-from exporter.app.page import Renderer
+from exporter.app.rendering import Renderer
 from exporter.base.clock import Moment
 from exporter.config import Config
 from exporter.core.check import check
@@ -23,6 +23,7 @@ from exporter.core.report import Report
 from exporter.core.snapshot import Snapshot
 from tests.rigs.exporter import COMMAND, DIRECT, PATIENCE_SECONDS, Page, eventually
 from tests.rigs.nvidia.node import NvidiaNode
+from tests.rigs.prometheus import free_address
 
 
 def is_gone(process):
@@ -201,12 +202,15 @@ def test_the_demo_has_both_vendors_moving_values_and_faults_and_says_that_it_is_
     daemon.scrape_until(lambda page: page.find("link_receive_bytes_total") != first.find("link_receive_bytes_total"))
 
 
-def test_the_demo_stays_on_loopback_whatever_the_file_says(bare):
-    command = [COMMAND, "--demo", bare.configure(web={"listen_address": ":0"})]
+def test_the_demo_opens_each_port_of_the_file_but_only_on_loopback(bare):
+    second = free_address()
+    command = [COMMAND, "--demo", bare.configure(web={"listen_address": [":0", second.removeprefix("127.0.0.1")]})]
     with subprocess.Popen(command, env=bare.environment, stderr=subprocess.PIPE, text=True) as process:
         first_line = process.stderr.readline()
         process.terminate()
+        other_lines = process.stderr.read()
     assert "http://127.0.0.1:" in first_line
+    assert f"http://{second}" in other_lines
 
 
 def test_a_collector_or_check_that_raises_costs_only_itself():

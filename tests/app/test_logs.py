@@ -13,7 +13,7 @@ from exporter.app.logs import configure_logging, log
 from exporter.config.schema import Log
 configure_logging(Log(sys.argv[1], "json"))
 log.info("ready", gpus=8)
-logging.getLogger("exporter.app.page").error("collector failed", extra={"collector": "link"})
+logging.getLogger("exporter.app.rendering").error("collector failed", extra={"collector": "link"})
 logging.getLogger("asyncio").warning("two\\nlines")
 logging.getLogger("asyncio").info("chatter")
 logging.getLogger("http").error("bad client", exc_info=ConnectionResetError())

@@ -48,14 +48,16 @@ def show(monkeypatch, capsys):
 
 def test_the_list_has_a_line_for_each_job_and_no_number_for_what_was_not_measured(show):
     assert show([KILLED, POD]).splitlines() == [
-        "Job          User GPUs Start (UTC)   End (UTC) GPU-h Busy  kWh  Seen",
-        "4711         ann     1 01-01 22:00 01-02 02:00  4.00  75% 2.17 fault",
-        "team/trainer -       1 01-01 22:00     running  0.50    ?    ?     -",
+        "Job          User Account GPUs Start (UTC)   End (UTC) GPU-h Busy  kWh  Seen",
+        "4711         ann  physics    1 01-01 22:00 01-02 02:00  4.00  75% 2.17 fault",
+        "team/trainer -    -          1 01-01 22:00     running  0.50    ?    ?     -",
     ]
 
 
-def test_a_thousand_jobs_with_long_and_wide_names_fit_the_terminal(show):
-    records = [replace(POD, pod=f"{'訓練' * 40}-{number}", user="u" * 32, gpu_seconds=9e6) for number in range(1000)]
+@pytest.mark.parametrize("account", ["", "a" * 32])
+def test_a_thousand_jobs_with_long_and_wide_names_fit_the_terminal(show, account):
+    record = replace(POD, user="u" * 32, account=account, gpu_seconds=9e6)
+    records = [replace(record, pod=f"{'訓練' * 40}-{number}") for number in range(1000)]
     lines = show(records).splitlines()
     assert len(lines) == 1001
     assert {width_of(line) for line in lines} == {80}
@@ -63,7 +65,8 @@ def test_a_thousand_jobs_with_long_and_wide_names_fit_the_terminal(show):
 
 
 @pytest.mark.parametrize("job_id", [None, "4711"])
-def test_outside_text_cannot_act_on_the_terminal(show, job_id):
+def test_outside_text_cannot_act_on_the_terminal(show, job_id, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     text = "\x1b[2J\n\x9b"
     shown = show([replace(KILLED, user=text, account=text, pod=text), replace(POD, pod=text)], job_id)
     assert r"\x1b[2J" in shown

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, generate_latest
 
 from exporter import GpuNodeCollector
-from exporter.app.page import Renderer, families_under
+from exporter.app.rendering import Renderer, families_under
 from exporter.app.settings import load_config
 from exporter.base.clock import Moment
 from exporter.base.records import Failure

@@ -8,7 +8,7 @@ import pynvml
 import pytest
 from msgspec.structs import replace
 
-from exporter.app.page import Renderer
+from exporter.app.rendering import Renderer
 from exporter.app.settings import load_config
 from exporter.compat import dcgm
 from exporter.compat.feature import DcgmCollector
@@ -195,7 +195,7 @@ def test_a_reload_starts_the_readings_that_only_these_names_need(make_node):
 
 def test_no_table_is_imported_while_the_keys_are_off():
     program = (
-        "import sys; from exporter.app.page import families_under; from exporter.config.schema import Compat;"
+        "import sys; from exporter.app.rendering import families_under; from exporter.config.schema import Compat;"
         "families_under(Compat()); print(*(name for name in sys.modules if name.startswith('exporter.compat.')))"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)

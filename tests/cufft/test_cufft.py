@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from exporter.app.features import make_report
-from exporter.app.page import Renderer
+from exporter.app.rendering import Renderer
 from exporter.app.sampler import Sampler
 from exporter.app.settings import load_config
 from exporter.base.clock import current_moment

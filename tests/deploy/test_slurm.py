@@ -149,7 +149,7 @@ def test_a_sites_own_check_that_times_out_keeps_the_node_drained(node, cluster):
 
 @pytest.mark.parametrize(
     ("suite", "why"),
-    [(OLDEST, "no RETURN_CHECK is installed"), (STABLE, "cannot run"), (NEWEST, "no return check is installed")],
+    [(OLDEST, "no RETURN_CHECK is installed"), (STABLE, "cannot run"), (NEWEST, "no RETURN_CHECK is installed")],
 )
 def test_with_no_diagnostic_the_reason_gives_a_command_that_resumes_the_node_for_good(node, cluster, why):
     if why == "cannot run":
@@ -330,7 +330,7 @@ def test_anothers_drain_is_left_alone_and_their_reboot_is_waited_for(node, clust
 def test_failing_closed_holds_jobs_while_the_daemon_is_down(cluster):
     cluster.start(ON_UNKNOWN="drain", WAIT=3)
     cluster.daemon.stop()
-    cluster.wait_for("IDLE+DRAIN", "gpunode: unknown: no answer from the daemon")
+    cluster.wait_for("IDLE+DRAIN", "gpunode: unknown: no answer on ")
     job = cluster.submit("job")
     cluster.after_a_whole_check()
     assert not job.exists()
@@ -388,7 +388,7 @@ def test_an_upgrade_takes_over_what_the_shell_hook_left(node, cluster, old_relea
         reason = cluster.wait_for("IDLE+DRAIN", "gpunode: testing: ")
     if left == "a failed check":
         check.exit_with(1)
-        reason = cluster.wait_for("IDLE+DRAIN", "gpunode: failed: the RETURN_CHECK exited 1")
+        reason = cluster.wait_for("IDLE+DRAIN", "gpunode: failed: the return check exited 1")
         check.keep_running()
 
     cluster.daemon.stop()
@@ -398,7 +398,7 @@ def test_an_upgrade_takes_over_what_the_shell_hook_left(node, cluster, old_relea
     cluster.start_daemon()
     state, now = cluster.after_a_whole_check()
     assert state == "IDLE+DRAIN"
-    assert now.startswith(XID if left == "a drain" else reason)
+    assert now.startswith(XID if left == "a drain" else reason.replace("return check", "RETURN_CHECK"))
 
     if left != "a running check":
         cluster.reboot()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from exporter.app.page import Renderer
+from exporter.app.rendering import Renderer
 from exporter.base.actions import ACTIONS
 from exporter.base.clock import Moment
 from exporter.config import Config

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from exporter.app.features import CHECKS
-from exporter.app.page import ALL_FAMILIES
+from exporter.app.rendering import ALL_FAMILIES
 from exporter.data_path.readings import LINK_DOWNED, WIRE_ERRORS
 from exporter.health.rules import RULES
 from tests.rigs.data_path import DataPathRig

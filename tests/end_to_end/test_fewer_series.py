@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from exporter.app.page import families_matching
+from exporter.app.rendering import families_matching
 from exporter.config.schema import Compat
 from tests.end_to_end.rules import ALERTS, promtool_test, series_of
 from tests.end_to_end.test_alerts import FAULTS

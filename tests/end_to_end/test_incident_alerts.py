@@ -1,6 +1,6 @@
 """An alert gives its incident in the exporter's words, and both ends of a link are one incident."""
 
-from exporter.app.page import Renderer
+from exporter.app.rendering import Renderer
 from exporter.core.report import Report
 from exporter.health.collector import HealthCollector
 from exporter.health.next_steps import LINK_STEPS

@@ -24,7 +24,7 @@ def last_night():
     node = Node()
     node.wall_at_boot = 1_767_304_800  # 2026-01-01 22:00 UTC
     anns = [Allocation(A, Owner("prolog", "ann", "4711", account="physics"))]
-    bobs = [Allocation(gpu, Owner("prolog", "bob", "4712")) for gpu in (B, C)]
+    bobs = [Allocation(gpu, Owner("prolog", "bob", "4712", account="biology")) for gpu in (B, C)]
 
     def read(hour, held):
         seconds = hour * HOUR

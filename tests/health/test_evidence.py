@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from exporter.app.page import render_for_evidence
+from exporter.app.rendering import render_for_evidence
 from exporter.core.gpu import Identity
 from exporter.health.evidence import EvidenceRecorder, RecentLines
 from exporter.health.evidence_files import Capture, EvidenceFiles, NewCapture

@@ -1,1 +1,1 @@
-"""A seeded simulator that holds the verdict to a truth of its own. docs/development/testing.md describes it."""
+"""A seeded simulator that compares the verdict with the faults that it injected. See docs/development/testing.md."""

@@ -1,4 +1,7 @@
-"""Hugging Face, by the rules of huggingface_hub. That library is not used, as it may rewrite the token's file."""
+"""Finds the Hugging Face token and cache, and contacts the Hub, as huggingface_hub does.
+
+That library is not used, because it may rewrite the token's file.
+"""
 
 import http.client
 import os
@@ -117,7 +120,7 @@ class HubSource:
             hub = Hub(shown, "reachable", time.monotonic() - started)
             if anonymous.status == 429:
                 return replace(hub, state="rate_limited", token="rate_limited")
-            # A firewall or a login page answers so, and the Hub does not.
+            # These answers come from a firewall or a login page, and not from the Hub.
             if anonymous.status // 100 in (3, 5) or anonymous in (Reply(403, ""), Reply(407, "")):
                 return Hub(shown, "unreachable", detail=f"it answered HTTP {anonymous.status}")
             token, detail = self._try_token(url, anonymous)

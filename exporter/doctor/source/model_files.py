@@ -124,7 +124,7 @@ def _shards_like(name: str) -> list[str]:
     if not shard:
         return []
     count, digits = int(shard["count"]), len(shard["number"])
-    # gpt-oss counts from 0 up to and with the count, and others stop one short. Only an index tells which is whole.
+    # gpt-oss numbers its shards from 0 to the count, and others stop one short. Only an index shows if all are present.
     if int(shard["number"]) == 0:
         raise NotJudgedError("its shards count from 0, and no index says how many there are")
     numbers = range(1, min(count, MAX_FILES + 1) + 1)

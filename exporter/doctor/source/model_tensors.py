@@ -9,7 +9,7 @@ from exporter.doctor.source.model_structure import Settings, hidden_size, layer_
 from exporter.doctor.source.model_weights import Weights
 
 LAYER = re.compile(r"(?P<stack>(?:^|\.)(?:layers?|h|blocks?))\.(?P<number>\d{1,6})\.\w+\.")
-# A whole model can hold these beside its own layers, but they do not stand for them.
+# A complete model may also contain these tensors, but they do not replace its layers.
 ADDITIONS = re.compile(r"lora_|ia3_|adapter|prompt_embeddings|medusa|(^|\.)(mtp|v_head)\.")
 OTHER_MODALITIES = re.compile(r"vision|visual|audio|projector")
 OPTIMIZER_STATE = re.compile(r"exp_avg|momentum_buffer|(^|\.)optimizer\.")

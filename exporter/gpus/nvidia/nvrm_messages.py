@@ -13,7 +13,7 @@ XID = rf"NVRM: Xid \((?:PCI:)?{GPU}[^)]*\): "
 # Users choose process names, so the text after this in a pattern must be longer than a name's 15 bytes.
 PROCESS = r"(?:pid=[^ ]*, (?:name=.*, )?)?"
 RESET_REQUIRED = "reset_required"
-RESET = "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot."
+RESET = "Drain the node, then run gpunode-exporter reset ADDRESS, or reboot."
 # What the driver puts before an internal message: in newer versions the GPU's number, which is no address, and then
 # the name of the function.
 INTERNAL = r"NVRM:? (?:GPU\d+ )?(?:\w+: )?"

@@ -129,8 +129,8 @@ def over_temperature(inputs: EventInput) -> Answer:
 @event_rule(
     "replace",
     "ack",
-    "Drain the GPU and have it replaced. Send the vendor the output of amd-smi ras --cper. If the finding shows no "
-    "serial number, run gpunode-exporter ack ADDRESS once the new card is installed.",
+    "Drain the node and have the GPU replaced. Send the vendor the output of amd-smi ras --cper. If the finding shows "
+    "no serial number, run gpunode-exporter ack ADDRESS once the new card is installed.",
 )
 def bad_page_limit(inputs: EventInput) -> Answer:
     """amdgpu logged that the GPU has reached its limit of bad memory pages.

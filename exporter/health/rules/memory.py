@@ -6,7 +6,7 @@ from exporter.gpus.vendors import VENDORS
 from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, GpuInput, condition
 from exporter.health.rules.shared import RESET, RESET_AFTER_THE_JOB, failed_to_read, judge_growth
 
-REPLACE = "Drain the GPU and have it replaced. Keep the output of gpunode-exporter doctor --json for the vendor."
+REPLACE = "Drain the node and have the GPU replaced. Keep the output of gpunode-exporter doctor --json for the vendor."
 RELOAD_AMDGPU = (
     "Drain the node, then reboot it or reload amdgpu, because a GPU reset does not clear the error count. "
     "Alternatively, test the GPU and run gpunode-exporter ack ADDRESS. Replace the GPU if this comes back."
@@ -79,7 +79,7 @@ def ecc_corrected_rising(inputs: GpuInput) -> Answer:
 @condition(
     "drain",
     "quiet load",
-    "Drain the GPU and run the vendor's memory test, because the errors show only under load. If it passes, run "
+    "Drain the node and run the vendor's memory test, because the errors show only under load. If it passes, run "
     "gpunode-exporter ack ADDRESS.",
     100_000,
     signals=("ecc_corrected",),

@@ -2,7 +2,7 @@
 
 from exporter.health.rule import HEALTHY, UNKNOWN, Answer, Fault, GpuInput, NodeInput
 
-RESET = "Drain the GPU, then run gpunode-exporter reset ADDRESS, or reboot. Replace it if this comes back."
+RESET = "Drain the node, then run gpunode-exporter reset ADDRESS, or reboot. Replace the GPU if this comes back."
 # A finding whose next step begins with this text sets no Kubernetes condition that makes a controller delete the node.
 # Saved findings contain the text, so it must not change.
 LET_THE_JOB_FINISH = "Let the running job finish"
@@ -13,7 +13,7 @@ REBOOT = "Drain the node and reboot it. If this comes back, reseat or replace th
 STEP_OF_ACTION = {
     "watch": "Jobs can still run.",
     "drain": "Drain the node.",
-    "reset": "Drain the GPU, then run gpunode-exporter reset ADDRESS.",
+    "reset": "Drain the node, then run gpunode-exporter reset ADDRESS.",
     "reboot": "Drain the node and reboot it.",
     "replace": "Drain the node and have the part replaced.",
 }

@@ -5,7 +5,7 @@ import weakref
 
 from exporter.app.demo import simulated_surveys
 from exporter.app.features import make_report
-from exporter.app.page import Renderer
+from exporter.app.rendering import Renderer
 from exporter.base.clock import Moment
 from exporter.config import Config
 from exporter.core.snapshot import Snapshot

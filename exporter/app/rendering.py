@@ -94,7 +94,7 @@ def render_for_evidence(snapshot: Snapshot) -> str:
     return Renderer(collectors).render(Report(snapshot, Config(), (), current_moment())).decode()
 
 
-class Page:
+class RenderedReport:
     """A Report with its `/metrics` text, which is rendered at most once however many requests share it."""
 
     def __init__(self, report: Report, renderer: Renderer) -> None:

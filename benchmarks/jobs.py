@@ -4,6 +4,7 @@ The accounting, its file and its collector are the daemon's own. The readings an
 """
 
 import argparse
+import math
 import sys
 import tempfile
 import time
@@ -64,7 +65,7 @@ class Accounting:
             self._read(held, JOB_SECONDS)
             for allocation in held:
                 record = self.ledger.end_slurm_job(allocation.owner.slurm_job, self._now)
-                assert record.energy_joules == WATTS * JOB_SECONDS, record
+                assert math.isclose(record.energy_joules, WATTS * JOB_SECONDS), record
                 self._save()
 
     def footprint(self):

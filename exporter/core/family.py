@@ -1,15 +1,14 @@
 """How a metric family is declared."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
-
-from prometheus_client.metrics_core import Metric
-from prometheus_client.registry import Collector
-from prometheus_client.samples import Sample
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from exporter.config.schema import Compat
 from exporter.core.gpu import Gpu, Link, Partition
 from exporter.core.report import Report
+
+if TYPE_CHECKING:
+    from prometheus_client.metrics_core import Metric
 
 PREFIX = "gpunode_"
 Value = float | None
@@ -70,7 +69,7 @@ class Declare(Protocol[Thing_co]):
     def __call__(self, name: str, help: str, read: Callable[[Thing_co], Values], by: Labels = ()) -> Family: ...
 
 
-class FamilyCollector(Collector):
+class FamilyCollector:
     """Collects a group of related families from a Report. A subclass's docstring introduces them in the docs."""
 
     title: ClassVar[str]
@@ -94,12 +93,16 @@ class FamilyCollector(Collector):
     def name(cls) -> str:
         return cls.__name__.removesuffix("Collector").lower()
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator["Metric"]:
         """Yields metrics for a prometheus_client registry. `/metrics` uses the Encoder, which gives the same values."""
         return (metric for family, rows in self.rows() if (metric := to_metric(family, rows)).samples)
 
 
-def to_metric(family: Family, rows: Iterable[Row]) -> Metric:
+def to_metric(family: Family, rows: Iterable[Row]) -> "Metric":
+    # The daemon and the commands never call this, and prometheus_client would add 7% to their start.
+    from prometheus_client.metrics_core import Metric
+    from prometheus_client.samples import Sample
+
     # prometheus_client adds `_total` to a counter's name, which some of DCGM's lack.
     kind = "unknown" if family.type == "counter" and not family.name.endswith("_total") else family.type
     name = family.name.removesuffix("_total") if kind == "counter" else family.name

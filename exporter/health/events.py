@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -29,21 +29,30 @@ TICK_SECONDS = 1e-7
 USER_RESET_DONE = "user_reset_done"
 
 
-def _gpu_patterns() -> list[tuple[str, re.Pattern[str]]]:
-    """Returns each wording in the vendors' tables, with the name of its event."""
-    patterns = []
+def _gpu_wordings() -> list[tuple[str, str]]:
+    """Returns the pattern of each wording in the vendors' tables, with the name of its event."""
+    wordings = []
     for vendor in VENDORS.values():
         for event in vendor.kernel_events:
-            patterns += [(event.name, re.compile(wording.pattern)) for wording in event.wordings]
-    return patterns
+            wordings += [(event.name, wording.pattern) for wording in event.wordings]
+    return wordings
+
+
+@cache
+def _gpu_patterns() -> list[tuple[str, re.Pattern[str]]]:
+    """Returns `_gpu_wordings` compiled. That is slow, and most runs see no line that needs it."""
+    return [(name, re.compile(pattern)) for name, pattern in _gpu_wordings()]
+
+
+def _any_wording() -> re.Pattern[str]:
+    """Returns all the tables as one pattern without group names, so that a line in none of them costs one match."""
+    patterns = [pattern for _, pattern in _gpu_wordings()]
+    patterns += [compiled.pattern for _, compiled in device_messages.PATTERNS]
+    return re.compile(re.sub(r"\(\?P<\w+>", "(?:", "|".join(patterns)))
 
 
 ANY_XID = re.compile(XID + r"(?P<code>\d{1,4}),")
-GPU_PATTERNS = _gpu_patterns()
-# All the tables as one pattern without group names, so that a line which is in none of them costs a single match.
-ANY_WORDING = re.compile(
-    "|".join(re.sub(r"\(\?P<\w+>", "(?:", pattern.pattern) for _, pattern in GPU_PATTERNS + device_messages.PATTERNS)
-)
+ANY_WORDING = _any_wording()
 
 
 class MessageEvent(NamedTuple):
@@ -81,7 +90,7 @@ def events_in_message(message: str) -> list[MessageEvent]:
     if device_event := device_messages.event_in(message):
         events.append(MessageEvent("", device_event.name))
     by_name = {}
-    for name, pattern in GPU_PATTERNS:
+    for name, pattern in _gpu_patterns():
         if match := pattern.match(message):
             by_name[name] = _event_of_match(name, match)
     return [*events, *by_name.values()]

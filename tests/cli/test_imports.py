@@ -34,6 +34,7 @@ EXPECTED = {
     "jobs --socket={socket}": OVER_THE_SOCKET,
     "exec -- true": WITH_WORKERS,
     "jit-cache --env": WITH_WORKERS,
+    "metrics --demo": HEAVY - {"aiohttp", "prometheus_client", "yaml"},
 }
 
 

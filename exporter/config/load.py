@@ -83,6 +83,10 @@ class _Converter:
         if isinstance(node, yaml.ScalarNode) and kind.fields[0].required:
             return kind.cls(self.value(node, kind.fields[0].type, name))
         for key, item in _entries(node, name):
+            outer, _, inner = key.value.partition(".")
+            if inner and outer in fields:
+                advice = f"write '{outer}:', and indent {_quoted(f'{inner}:')} below it"
+                raise _at(key, f"{_quoted(key.value)} must be nested: {advice}")
             if key.value not in fields:
                 hint = nearest(key.value, _key_names(kind))
                 raise _at(key, f"unknown key {_quoted(prefix + key.value)}; the nearest valid one is '{prefix}{hint}'")

@@ -66,6 +66,9 @@ def test_anchors_and_merges(read):
     [
         ("amd:\n  backnd: auto\n", ":2: unknown key 'amd.backnd'; the nearest valid one is 'amd.backend'"),
         ("amd:\nslot_order: port\n", ":2: unknown key 'slot_order'; the nearest valid one is 'amd.slot_order'"),
+        ("amd.backend: auto\n", ":1: 'amd.backend' must be nested: write 'amd:', and indent 'backend:' below it"),
+        ("health:\n  actions.link_down: watch\n", ":2: 'actions.link_down' must be nested: write 'actions:', and"),
+        ("amd-smi.path: /opt\n", ":1: unknown key 'amd-smi.path'"),
         ("log: {}\namd: {}\nlog: {}\n", ":3: duplicate key 'log', first set on line 1"),
         ("amd:\n  backend: rocm\n", ":2: amd.backend is 'rocm', but must be one of amdsmi, auto, sysfs"),
         ("amd:\n  enabled: 2\n", ":2: amd.enabled is '2', but must be true or false"),

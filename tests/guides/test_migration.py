@@ -6,6 +6,7 @@ import textwrap
 import pytest
 import yaml
 
+from exporter.app.settings import load_config
 from tests.rigs.exporter import Page
 from tests.rigs.tools import ROOT
 
@@ -30,3 +31,10 @@ def test_the_guides_config_gives_the_output_and_the_replacements_that_it_shows(b
     reference = (ROOT / "docs/reference/metrics.md").read_text()
     for replacement in re.findall(r"gpunode_\w+", guide):
         assert f"| `{replacement}` |" in reference
+
+
+@pytest.mark.parametrize(("name", "port"), [("from-dcgm-exporter.md", 9400), ("from-amd-exporter.md", 5000)])
+def test_the_config_that_keeps_the_old_port_can_be_pasted(tmp_path, name, port):
+    (block,) = re.findall(r"(?s)```yaml\n(web:.*?)```", (ROOT / "docs/guides" / name).read_text())
+    (tmp_path / "config.yaml").write_text(block)
+    assert load_config(tmp_path / "config.yaml").web.listen_address == (":19835", f":{port}")

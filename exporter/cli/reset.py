@@ -20,6 +20,7 @@ from exporter.gpus.vendors import VENDORS
 
 # The rest of the daemon's pause is left for turning persistence mode on again.
 TOOL_SECONDS = RESET_PAUSE_SECONDS / 2
+AFTER_A_FAILURE = "Fix the cause and try again, or reboot the node"
 
 
 def run(options: Namespace) -> int:
@@ -89,7 +90,7 @@ def _reset(groups: list[ResetGroup], runner: ToolRunner) -> tuple[dict[str, floa
         if outcome.began_at_boot_seconds is not None:
             reset_gpus |= dict.fromkeys(group.gpus, outcome.began_at_boot_seconds)
         else:
-            problems.append(f"no reset is recorded for {_in_words(list(group.gpus))}")
+            problems.append(f"no reset is recorded for {_in_words(list(group.gpus))}. {AFTER_A_FAILURE}")
     return reset_gpus, problems
 
 

@@ -19,7 +19,7 @@ def families(prefix: str) -> tuple[Family, ...]:
     """Returns every family, with `prefix` at the start of its name. Each is a gauge, even if it ends in `_total`."""
     declared = (
         Family("gpu_nodes_total", "The number of AMD GPUs, counting each partition.", ("hostname",), _device_count),
-        Family("gpu_health", "1 if the GPU is healthy, and 0 if it or its node must be drained.", LABELS, _health),
+        Family("gpu_health", "1 if the GPU is healthy, and 0 if it or the node itself has a fault.", LABELS, _health),
         _vram_family("gpu_total_vram", "Total VRAM, in MiB.", lambda total, _: total),
         _vram_family("gpu_used_vram", "Used VRAM, in MiB.", lambda _, used: used),
         _vram_family("gpu_free_vram", "Free VRAM, in MiB.", free_bytes),

@@ -105,6 +105,7 @@ def test_a_reset_that_the_tool_refuses_clears_nothing(node):
     done = command(node, "reset", node.addresses[0])
     assert done.returncode == 1
     assert "In use by another client" in done.stderr
+    assert "try again, or reboot the node" in done.stderr
     assert node.smi.persistence_modes() == [True, True]
     assert gpus_with_findings(daemon) == node.addresses
     assert recorded_resets(node) == []

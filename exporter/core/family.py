@@ -99,7 +99,7 @@ class FamilyCollector:
 
 
 def to_metric(family: Family, rows: Iterable[Row]) -> "Metric":
-    # The daemon and the commands never call this, and prometheus_client would add 7% to their start.
+    # The daemon and the commands never call this, so they are spared the slow import of prometheus_client.
     from prometheus_client.metrics_core import Metric
     from prometheus_client.samples import Sample
 

@@ -40,7 +40,7 @@ def _gpu_wordings() -> list[tuple[str, str]]:
 
 @cache
 def _gpu_patterns() -> list[tuple[str, re.Pattern[str]]]:
-    """Returns `_gpu_wordings` compiled. That is slow, and most runs see no line that needs it."""
+    """Returns the name and compiled pattern of each GPU kernel message. They compile on first use, to start faster."""
     return [(name, re.compile(pattern)) for name, pattern in _gpu_wordings()]
 
 

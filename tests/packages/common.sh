@@ -40,11 +40,12 @@ use_the_rig() {
 }
 drop_the_rig() { rm -r /etc/systemd/system/$unit.service.d /etc/default/$unit; }
 
-# Edits the config, and opens a finding whose only sign is then wiped, so that only the state file can bring it back.
 # Releases spell the same number differently, so it is printed in one way. This fails if the finding is not open.
 finding() {
     page | awk '/^gpunode_finding_start_timestamp_seconds.*xid_serious/ { printf "%s %.3f\n", $1, $2; found = 1 } END { exit !found }'
 }
+
+# Edits the config, and opens a finding whose only sign is then wiped, so that only the state file can bring it back.
 edit_the_config_and_open_a_finding() {
     echo 'health: {kernel_log: /srv/node/kmsg}' >>$config
     cp $config /run/edited.yaml

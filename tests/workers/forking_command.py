@@ -35,7 +35,8 @@ class Source:
         threading.Event().wait()
 
     def crash(self) -> None:
-        os.kill(os.getpid(), signal.SIGSEGV)
+        # A signal to the process could go to another thread, and this one would then answer before it died.
+        signal.raise_signal(signal.SIGSEGV)
 
 
 async def stop(worker):
